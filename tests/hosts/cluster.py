@@ -19,6 +19,7 @@ class Cluster:
         self._layers, self._read_only = layers, read_only
         self._addresses = {f"node{number}": f"198.18.0.{number}" for number in range(1, size + 1)}
         self.hosts = []
+        self.more_evidence = {}  # by title, what reads a host when a test fails
 
     def __enter__(self):
         """The hosts have no power yet."""

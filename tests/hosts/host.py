@@ -109,7 +109,7 @@ class Host(Shell):
 
     def evidence(self):
         """What helps to understand a failure: the journal, and the end of each of trtd's logs."""
-        parts = [self.journal("--lines=150", "--unit=trtd@*") or self.journal("--lines=40")]
+        parts = [self.journal("--lines=150", "--unit=trtd*") or self.journal("--lines=40")]
         for log in sorted((self._disk / "upper/var/lib/trtd").rglob("*.log")):
             lines = log.read_text(errors="replace").splitlines()[-25:]
             parts += [f"==> /{log.relative_to(self._disk / 'upper')} <==", *lines]

@@ -15,13 +15,16 @@ MPI5 = Path("/opt/openmpi5")  # where a host sees Open MPI 5, if it is bound in
 DEBOOTSTRAP = (
     "--variant=minbase",
     "--include=systemd,systemd-sysv,dbus,iproute2,procps,"
-    "python3,python3-venv,libpython3.11,openmpi-bin,haproxy",
+    "python3,python3-venv,libpython3.11,openmpi-bin,haproxy,"
+    "openssh-server,sudo,git,slurmd,slurmctld,slurm-client,munge,podman,crun",
     "bookworm",
 )
 UNWANTED = (
     *("etc/hostname", "etc/resolv.conf"),  # copied from this machine
     "etc/systemd/system/timers.target.wants/*",  # they would wake in the middle of a test
-    "etc/systemd/system/*.wants/haproxy.*",  # a test that wants it starts it
+    # A test that wants one of these starts it.
+    *(f"etc/systemd/system/*.wants/{name}*" for name in ("haproxy", "ssh", "slurm", "munge")),
+    "etc/systemd/system/*.wants/podman*",
 )
 
 INSTALL_DEPENDENCIES = """
@@ -85,6 +88,12 @@ def with_trtd(scratch):
     below = [debian(), dependencies()]
     _make_layer(layer, below, INSTALL_TRTD, wheels=wheels(), dist=dist, units=CHECKOUT / "units")
     return [*below, layer]
+
+
+def wheel_of(layers):
+    """The wheel that `with_trtd` built and installed."""
+    [wheel] = (layers[-1].parent / "dist").glob("*.whl")
+    return wheel
 
 
 def _make_layer(path, below, script, **folders):
