@@ -10,7 +10,7 @@ import click
 from trtd._cli import output
 from trtd._spec.locate import SPEC_FOLDER
 
-_SERVICE_USER = "trtd"
+SERVICE_USER = "trtd"
 
 
 @click.command()
@@ -35,5 +35,5 @@ def keygen(path: Path, force: bool) -> None:
     keys.write_new(path, replace=force)
     if is_new and os.geteuid() == 0:
         with contextlib.suppress(LookupError):
-            shutil.chown(path, _SERVICE_USER, _SERVICE_USER)
+            shutil.chown(path, SERVICE_USER, SERVICE_USER)
     output.say(f"Wrote {path}. Copy it to every host, for the user that runs trtd, with mode 0600.")

@@ -6,20 +6,24 @@ from trtd._cli import (
     check,
     demo,
     explain,
+    files,
     incidents,
     keygen,
     logs,
     operate,
     plan,
     quarantine,
+    reload,
     status,
+    stop,
 )
 from trtd._cli.output import HELP_OPTIONS, Group
 
 _COMMANDS = [
     *(status.status, status.wait, check.check, plan.plan, keygen.keygen, logs.logs),
-    *(operate.restart, operate.retry, operate.drain, operate.resume),
+    *(reload.reload, stop.stop, operate.restart, operate.retry, operate.drain, operate.resume),
     *(incidents.incidents, explain.explain, quarantine.quarantine, demo.demo, demo.demo_model),
+    *(files.files, files.install),
 ]
 
 
