@@ -1,0 +1,33 @@
+#!/bin/sh
+# Serves a model on the job's nodes, until `trtctl stop --job ID` or the time limit:
+#
+#   sbatch --nodes=2 --gpus-per-node=8 serve.sbatch SPEC
+#
+# `trtctl plan SPEC` prints the flags that a model needs. Each further node is a spare.
+# Add your site's partition, account, CPUs, memory and time limit below.
+#
+#SBATCH --job-name=trtd
+#SBATCH --ntasks-per-node=1
+#SBATCH --open-mode=append
+# A dead node does not end the job.
+#SBATCH --no-kill
+# Requests finish before the time limit. 28 is SIGWINCH, which harms no rank that gets it too.
+#SBATCH --signal=28@60
+
+trtd=trtd
+
+spec=${1:-${TRTD_SPEC:-}}
+if [ -z "$spec" ] || [ $# -gt 1 ]; then
+    echo "Pass one spec, as in 'sbatch serve.sbatch mixtral.toml', or name it in TRTD_SPEC." >&2
+    exit 2
+fi
+
+# Load modules here. The ranks inherit this environment.
+
+# After scancel, wait for the tasks to let requests finish.
+trap : TERM
+
+# One task a node. A container's flags or command go before "$trtd".
+srun --nodes="$SLURM_JOB_NUM_NODES" --ntasks="$SLURM_JOB_NUM_NODES" --ntasks-per-node=1 \
+    --no-kill --kill-on-bad-exit=0 --wait=0 --mpi=none --cpu-bind=none --export=ALL \
+    "$trtd" job -- "$spec"
