@@ -8,6 +8,7 @@ from pathlib import Path
 
 from trtd._findings import Finding, TrtdError
 from trtd._plan.names import short_hash
+from trtd._spec import job
 from trtd._spec.locate import SPEC_FOLDER, absolute
 from trtd._spec.schema import Spec
 
@@ -16,12 +17,14 @@ _SYSTEM_RUNTIME = Path("/run/trtd")
 _SYSTEM_STATE = Path("/var/lib/trtd")
 # Not XDG_RUNTIME_DIR, which goes when its user logs out, and which a Slurm job lacks.
 _SHARED_TEMPORARY = Path("/tmp")
-_RUNTIME_VARIABLE = "TRTD_RUNTIME_DIR"
+RUNTIME_VARIABLE = "TRTD_RUNTIME_DIR"
+JOBS_VARIABLE = "TRTD_JOBS_DIR"
+NODES_FOLDER = "nodes"  # beside a job's record
 
 
 def make_socket_path(spec_path: Path, host: str) -> Path:
     folder = _SYSTEM_RUNTIME / spec_path.stem
-    if chosen := os.environ.get(_RUNTIME_VARIABLE):
+    if chosen := os.environ.get(RUNTIME_VARIABLE):
         folder = _make_private(Path(chosen))
     elif not _is_own(folder):
         folder = _make_private(_SHARED_TEMPORARY / f"trtd-{os.geteuid()}")
@@ -35,7 +38,7 @@ def socket_pattern(name: str | None, spec_path: Path | None, host: str | None) -
 
 
 def find_sockets(pattern: str) -> list[Path]:
-    if chosen := os.environ.get(_RUNTIME_VARIABLE):
+    if chosen := os.environ.get(RUNTIME_VARIABLE):
         return matches(Path(chosen), pattern)
     of_units = matches(_SYSTEM_RUNTIME, f"*/{pattern}")
     if of_units and pattern != socket_pattern(None, None, None):
@@ -55,13 +58,25 @@ def member_state(spec: Spec, host: str) -> Path:
 
 def deployment_state(spec_path: Path) -> Path:
     """A run by hand keeps out of the unit's folder, where its files would be in the way."""
+    if job.is_record(spec_path):
+        return spec_path.with_name(NODES_FOLDER)
     system, own = (root / deployment_key(spec_path) for root in state_roots())
     return system if _is_own(system) else own
 
 
+def exit_folder(spec_path: Path, host: str | None) -> Path:
+    """The nodes of a job share their state folder, and each has an exit of its own."""
+    folder = deployment_state(spec_path)
+    return folder / host if host and job.is_record(spec_path) else folder
+
+
 def state_roots() -> tuple[Path, Path]:
-    home = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
-    return _SYSTEM_STATE, Path(home, "trtd")
+    return _SYSTEM_STATE, _state_home() / "trtd"
+
+
+def jobs_root() -> Path:
+    """The login node and a job's nodes must share it."""
+    return Path(os.path.realpath(os.environ.get(JOBS_VARIABLE) or _state_home() / "trtd-jobs"))
 
 
 def deployment_key(spec_path: Path) -> str:
@@ -69,6 +84,10 @@ def deployment_key(spec_path: Path) -> str:
     if spec_path == absolute(SPEC_FOLDER / spec_path.name):
         return spec_path.stem
     return f"{spec_path.stem}-{short_hash(spec_path)}"
+
+
+def _state_home() -> Path:
+    return Path(os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state"))
 
 
 def _is_own(folder: Path) -> bool:
@@ -90,7 +109,7 @@ def _make_private(folder: Path) -> Path:
                 cause="folder-not-writable",
                 where=str(folder),
                 message=f"The control socket cannot be put here: {problem}.",
-                remedy=f"Remove it, or set {_RUNTIME_VARIABLE} for both trtd and trtctl.",
+                remedy=f"Remove it, or set {RUNTIME_VARIABLE} for both trtd and trtctl.",
             )
         )
     return folder

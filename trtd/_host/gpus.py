@@ -84,8 +84,10 @@ def look(host: str, settings: HostSettings, waived: Collection[str]) -> Found:
 
 
 def lock_name(host: str, settings: HostSettings, gpu: Gpu) -> str:
-    # Hosts on loopback share a machine, and each may declare a device of the same name.
-    return gpu.id if settings.declared_gpus is None else f"{host}/{gpu.id}"
+    if settings.declared_gpus is None:
+        return gpu.id
+    # Hosts on loopback share a machine, as jobs do a node, and each may declare the same name.
+    return f"{host}/{gpu.id}" if settings.job is None else f"{host}/{gpu.id}/{settings.job}"
 
 
 def _visible_entries(text: str) -> list[str]:

@@ -231,6 +231,7 @@ KEYS = {
     "stop_timeout": _seconds_key(None, 30),
     "stall_timeout": _seconds_key(2, 10),
     "hang_timeout": _seconds_key(2, 30),
+    "wait_timeout": _seconds_key(3, 300),
     "restart_budget": _number_key(1, 1_000_000, 10),
     "max_backoff": _seconds_key(0, 300),
     "waive": Key(list[str], "a list of cause ids in quotes", '["shm-too-small"]', _causes),

@@ -7,12 +7,13 @@ from pathlib import Path
 from typing import Any
 
 from trtd._findings import TrtdError
-from trtd._spec import hostlist, locate, secrets, server_args
+from trtd._spec import hostlist, job, locate, secrets, server_args
 from trtd._spec.document import Document, Place
 from trtd._spec.hostfile import read_hostfile
 from trtd._spec.keys import HOST_KEYS, KEYS, Key
 from trtd._spec.schema import (
     DEFAULT_PORT_BASE,
+    MAX_WORLD_SIZE,
     HostSettings,
     ModelKeys,
     Ports,
@@ -25,7 +26,7 @@ from trtd._spec.text import quoted
 _PORT_NAMES = ("http", "grpc", "metrics", "mesh", "health")
 _MODEL_KEYS = ("world_size", "mpi_model", "probe_model", "probe")
 _MAX_TABLE_HOSTS = 8 * hostlist.MAX_HOSTS  # named by the headers of all tables together
-_REQUIRED = (("model_repository",), ("hosts", "hostfile"))  # one of each
+_HOST_LISTS = ("hosts", "hostfile")
 
 # Words from neighbouring tools, which spelling alone would not lead to the right key.
 _SYNONYMS = {
@@ -46,16 +47,39 @@ _SYNONYMS = {
 Values = dict[str, Any]
 
 
-def read_spec(path: Path) -> Spec:
-    """Touches only the spec and its hostfile. A TrtdError holds every problem of both."""
+def read_spec(path: Path, *, may_await_job: bool = False) -> Spec:
+    """Touches only the spec and its hostfile. A TrtdError holds every problem of both.
+
+    With `may_await_job`, a spec with no host list gets more stand-ins than any model needs.
+    """
     path = locate.absolute(path)
+    if job.is_record(path):
+        return read_for_job(job.read_record(path), path)
+    return _read(path, None, may_await_job=may_await_job)
+
+
+def read_for_job(record: job.Record, path: Path) -> Spec:
+    """`path` is where the record is, or is going to be."""
+    spec = _read(Path(record.spec), record, may_await_job=False)
+    key_file = path.with_name(job.KEY_FILE)
+    return dataclasses.replace(spec, path=path, source=spec.path, job=record.job, key_file=key_file)
+
+
+def _read(path: Path, record: job.Record | None, *, may_await_job: bool) -> Spec:
     name = locate.name_of(path)
     document = Document(path)
     values = _read_table(document, (), document.root, KEYS)
-    _check_required(document)
-    hosts = _read_hosts(document, values)
-    head = _read_head(document, values.get("head"), hosts)
-    ports = _read_ports(document, values)
+    awaits_job = may_await_job and document.root.keys().isdisjoint(_HOST_LISTS)
+    _check_required(document, needs_hosts=not (record or awaits_job))
+    if record:
+        hosts = _read_nodes(document, values, record.hosts, record.job)
+    elif awaits_job:
+        stand_ins = [f"node{number + 1}" for number in range(MAX_WORLD_SIZE)]
+        hosts = _read_nodes(document, values, stand_ins, None)
+    else:
+        hosts = _read_hosts(document, values)
+    head = None if awaits_job else _read_head(document, values.get("head"), hosts)
+    ports = _read_ports(document, values, (record and record.port_base) or DEFAULT_PORT_BASE)
     env = _read_env(document, values.get("env", {}))
     for message, remedy in server_args.refusals(values.get("server_args", ())):
         document.refuse(("server_args",), message, remedy)
@@ -86,6 +110,7 @@ def read_spec(path: Path) -> Spec:
             max_backoff=values.get("max_backoff", Restarts.max_backoff),
         ),
         waive=values.get("waive", Spec.waive),
+        awaits_job=awaits_job,
     )
 
 
@@ -151,7 +176,7 @@ def _explain_stray(
     return message, f"Remove it, or use one of: {', '.join(keys)}."
 
 
-def _check_required(document: Document) -> None:
+def _check_required(document: Document, *, needs_hosts: bool) -> None:
     # A key that is misspelt or misplaced has been reported as that.
     tried = {name if name in KEYS else _nearest(name, KEYS) for name in document.root}
     tables = [document.root]
@@ -159,10 +184,11 @@ def _check_required(document: Document) -> None:
         table = tables.pop()
         tried.update(name for name, value in table.items() if not isinstance(value, dict))
         tables += (value for value in table.values() if isinstance(value, dict))
-    for names in _REQUIRED:
+    for names in [("model_repository",), *[_HOST_LISTS] * needs_hosts]:  # one of each
         if tried.isdisjoint(names):
             wanted = " or ".join(f"`{name}`" for name in names)
             remedy = f"Add a line such as {names[0]} = {KEYS[names[0]].example}."
+            remedy += " Only a Slurm job needs none." if names is _HOST_LISTS else ""
             document.refuse((), f"The spec has no {wanted}.", remedy)
     if "hosts" in document.root and "hostfile" in document.root:
         document.refuse(("hostfile",), "The spec has both `hosts` and `hostfile`.", "Remove one.")
@@ -177,12 +203,22 @@ def _read_hosts(document: Document, values: Values) -> dict[str, HostSettings]:
         except TrtdError as error:
             document.include(error)
     shared = {name: values[name] for name in HOST_KEYS if name in values}
-    own = _read_host_tables(document, values.get("host", {}), slots)
+    own = _read_host_tables(document, values.get("host", {}), slots, is_whole_list=True)
     return {host: HostSettings(slots=slots[host], **(shared | own[host])) for host in slots}
 
 
+def _read_nodes(
+    document: Document, values: Values, nodes: Iterable[str], job_id: int | None
+) -> dict[str, HostSettings]:
+    """Slurm's nodes replace any host list, and tables may be for nodes that it did not give."""
+    shared = {name: values[name] for name in HOST_KEYS if name in values}
+    known = nodes if job_id else ()  # a stand-in is no node that a table could mean
+    own = _read_host_tables(document, values.get("host", {}), known, is_whole_list=False)
+    return {node: HostSettings(job=job_id, **(shared | own.get(node, {}))) for node in nodes}
+
+
 def _read_host_tables(
-    document: Document, tables: Values, hosts: Iterable[str]
+    document: Document, tables: Values, hosts: Iterable[str], *, is_whole_list: bool
 ) -> dict[str, Values]:
     own: dict[str, Values] = {host: {} for host in hosts}
     namesakes: dict[str, list[str]] = {}
@@ -204,7 +240,14 @@ def _read_host_tables(
             message = f"The tables name more than the limit of {_MAX_TABLE_HOSTS} hosts in all."
             document.refuse(place, message, "Give each host one table.")
             break
-        chosen = _find_hosts(document, place, names, namesakes)
+        chosen, strangers = _find_hosts(names, namesakes)
+        if strangers and namesakes and is_whole_list:
+            document.refuse(
+                place,
+                f"The table is for {quoted(hostlist.fold(strangers))}, "
+                "which is not in the host list.",
+                "Write each host as the list does, or add it to the list.",
+            )
         for name, value in settings.items():
             if again := [host for host in chosen if name in own[host]]:
                 message = f"An earlier table also sets `{name}` for {quoted(hostlist.fold(again))}."
@@ -226,19 +269,14 @@ def _expand_title(document: Document, title: str) -> list[str]:
 
 
 def _find_hosts(
-    document: Document, place: Place, names: Iterable[str], namesakes: Mapping[str, list[str]]
-) -> list[str]:
+    names: Iterable[str], namesakes: Mapping[str, list[str]]
+) -> tuple[list[str], list[str]]:
+    """The hosts that the names mean, and the names that mean none."""
     found = {
         name: hostlist.find(name, namesakes.get(hostlist.short_name(name), ())) for name in names
     }
     strangers = [name for name, host in found.items() if host is None]
-    if strangers and namesakes:
-        document.refuse(
-            place,
-            f"The table is for {quoted(hostlist.fold(strangers))}, which is not in the host list.",
-            "Write each host as the list does, or add it to the list.",
-        )
-    return [host for host in found.values() if host]
+    return [host for host in found.values() if host], strangers
 
 
 def _read_head(
@@ -261,8 +299,8 @@ def _read_model_keys(document: Document, values: Values) -> ModelKeys:
     return ModelKeys(**given, places=document.places_of(given))
 
 
-def _read_ports(document: Document, values: Values) -> Ports:
-    base = values.get("port_base", DEFAULT_PORT_BASE)
+def _read_ports(document: Document, values: Values, default_base: int) -> Ports:
+    base = values.get("port_base", default_base)
     defaults = Ports.from_base(base)
     given = {name: values[f"{name}_port"] for name in _PORT_NAMES if f"{name}_port" in values}
     if "port_base" in document.root and "port_base" not in values:

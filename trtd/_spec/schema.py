@@ -44,6 +44,7 @@ class Timeouts:
     stop: float = 30.0  # for requests in flight
     stall: float = 10.0  # without progress, before readiness ends
     hang: float | None = None  # likewise, before a restart
+    wait: float = 300.0  # that a Slurm job may go without ranks
 
     def until_hung(self, *, counts_iterations: bool) -> float:
         """Without the counter, one long request looks just like a hang."""
@@ -66,6 +67,7 @@ class HostSettings:
     interface: str | None = None  # a name, or an IPv4 network
     rdma_devices: tuple[str, ...] = ()
     listen_address: str | None = None  # of rank 0's ports
+    job: int | None = None  # the Slurm job that the declared GPUs belong to
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -85,7 +87,7 @@ class ModelKeys:
 @dataclass(frozen=True, kw_only=True)
 class Spec:
     name: str
-    path: Path
+    path: Path  # in a Slurm job, the job's record
     model_repository: Path
     hosts: Mapping[str, HostSettings]  # in the list's order
     key_file: Path
@@ -103,3 +105,16 @@ class Spec:
     timeouts: Timeouts = Timeouts()
     restarts: Restarts = Restarts()
     waive: frozenset[str] = frozenset()  # causes whose errors count as warnings
+    job: int | None = None  # Slurm's id
+    source: Path | None = None  # in a job, the spec that its record names
+    awaits_job: bool = False  # it has no host list, and `hosts` are only stand-ins
+
+    @property
+    def folder(self) -> Path:
+        """Where relative paths start."""
+        return (self.source or self.path).parent
+
+    @property
+    def has_mesh(self) -> bool:
+        """The login node reaches a job over the mesh, even one of a single node."""
+        return len(self.hosts) > 1 or self.job is not None

@@ -1,0 +1,44 @@
+"""A Slurm job's record: what the job adds to a spec. Its path works as that of a spec.
+
+Every name that derives from a spec's path is thus the job's own.
+"""
+
+from pathlib import Path
+from typing import Literal
+
+import msgspec
+
+from trtd._findings import Finding, TrtdError
+from trtd._spec.text import read_text
+
+SUFFIX = ".trtd-job"
+KEY_FILE = "job.key"  # beside the record
+
+
+class Record(msgspec.Struct, frozen=True, kw_only=True):
+    version: Literal[1]
+    job: int
+    spec: str
+    hosts: tuple[str, ...]
+    port_base: int | None  # None until one is chosen. The spec's own comes first
+
+
+def is_record(path: Path) -> bool:
+    return path.suffix == SUFFIX
+
+
+def read_record(path: Path) -> Record:
+    text = read_text(
+        path, kind="job's record", cause="job-unreadable", if_missing="Name the job with --job ID."
+    )
+    try:
+        return msgspec.json.decode(text, type=Record)
+    except (msgspec.DecodeError, RecursionError) as error:
+        raise TrtdError(
+            Finding(
+                cause="job-unreadable",
+                where=str(path),
+                message=f"The job's record cannot be read: {error}.",
+                remedy="Use the release of trtd that runs the job.",
+            )
+        ) from error
