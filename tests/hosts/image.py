@@ -16,7 +16,8 @@ DEBOOTSTRAP = (
     "--variant=minbase",
     "--include=systemd,systemd-sysv,dbus,iproute2,procps,"
     "python3,python3-venv,libpython3.11,openmpi-bin,haproxy,"
-    "openssh-server,sudo,git,slurmd,slurmctld,slurm-client,munge,podman,crun,netavark",
+    "openssh-server,sudo,git,slurmd,slurmctld,slurm-client,munge,"
+    "podman,crun,netavark,catatonit",
     "bookworm",
 )
 UNWANTED = (
