@@ -8,7 +8,7 @@ import click
 import msgspec
 
 from trtd._checks.sizes import size
-from trtd._cli import output
+from trtd._cli import daemons, output
 from trtd._findings import Finding, by_importance, errors
 from trtd._spec.hostlist import fold
 from trtd._words import count, spans
@@ -19,7 +19,8 @@ if TYPE_CHECKING:
 
 
 @click.command()
-@click.argument("spec")
+@click.argument("spec", required=False)
+@daemons.job_option
 @click.option("--offline", is_flag=True, help="Read only the spec and the model's files.")
 @click.option(
     "--deep",
@@ -39,7 +40,12 @@ if TYPE_CHECKING:
 )
 @output.json_option
 def check(
-    spec: str, offline: bool, deep: bool, collective: bool, host: str | None, as_json: bool
+    spec: daemons.Target,
+    offline: bool,
+    deep: bool,
+    collective: bool,
+    host: str | None,
+    as_json: bool,
 ) -> None:
     """Say all that would keep a deployment from serving. Exits 1 if there is an error.
 
@@ -49,6 +55,7 @@ def check(
 
     if offline and (deep or collective or host):
         raise click.UsageError("--offline cannot go with --deep, --collective or --host.")
+    spec = daemons.spec_argument(spec)
     checked = checking.check(spec, offline=offline, deep=deep, host=host)
     findings, tables = checked.findings, [_budget_lines(checked.budgets)]
     links: Sequence[object] = ()

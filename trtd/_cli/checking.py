@@ -29,10 +29,12 @@ class Checked:
 
 def check(argument: str, *, offline: bool, deep: bool, host: str | None) -> Checked:
     try:
-        spec = read_spec(locate(argument))
+        spec = read_spec(locate(argument), may_await_job=True)
     except TrtdError as error:
         return Checked(by_importance(error.findings), read="the spec")
     own = waiving_doubts(offline_rules.findings(spec), spec.waive)
+    if spec.awaits_job:
+        return Checked(_concluded(spec, *own, _NO_HOSTS))
     if offline:
         return Checked(_concluded(spec, *own), unseen=tuple(spec.hosts))
 
@@ -71,3 +73,12 @@ def _concluded(spec: Spec, *findings: Finding) -> tuple[Finding, ...]:
         else each
         for each in waiving_doubts(findings, spec.waive)
     )
+
+
+_NO_HOSTS = Finding(
+    cause="host-not-seen",
+    severity="note",
+    message="The spec has no `hosts` or `hostfile`, so it is for a Slurm job, and no host was "
+    "checked.",
+    remedy="Check a running job's nodes with --job ID. For `trtd run`, add the hosts.",
+)

@@ -1,20 +1,43 @@
-"""Finds the daemons that run on this host, and what is known of those that do not."""
+"""Finds the daemons of this host or of a Slurm job, and what is known of those that have ended."""
 
 import contextlib
+import functools
 import glob
 import os
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
+from typing import cast
 
-from trtd._cli.output import local_time, refuse
+import click
+
+from trtd._cli.output import F, local_time, refuse
 from trtd._daemon import records
 from trtd._daemon.client import Client, NoDaemonError
 from trtd._daemon.protocol import Status
 from trtd._findings import Finding, TrtdError
 from trtd._host import folders
-from trtd._spec import hostlist
+from trtd._slurm.outside import Job
+from trtd._spec import hostlist, job
 from trtd._spec.locate import is_name, locate
+
+Target = str | Job | None  # a SPEC, a Slurm job, or whichever deployment runs here
+JOB_ID = click.IntRange(1, 1 << 32)
+
+
+def job_option(command: F) -> F:
+    """Adds --job, with which the command gets a Job as its `spec`."""
+
+    @click.option(
+        "--job", type=JOB_ID, metavar="ID", help="A Slurm job of yours, in place of SPEC."
+    )
+    @functools.wraps(command)
+    def with_job(*, spec: str | None, job: int | None, **others: object) -> object:
+        if job is not None and spec is not None:
+            raise click.UsageError("Give either SPEC or --job.")
+        return command(spec=spec if job is None else Job(job), **others)
+
+    return cast("F", with_job)
 
 
 @dataclass(frozen=True)
@@ -33,8 +56,24 @@ class Daemon:
         )
 
 
-def statuses(spec: str | None) -> list[Status]:
+def resolved(spec: Target) -> Target:
+    """A job's record, which its status gives as `spec`, means that job."""
+    if isinstance(spec, str) and job.is_record(path := locate(spec)):
+        return Job(job.read_record(path).job)
+    return spec
+
+
+def spec_argument(spec: Target) -> str:
+    """For a command that reads the spec, and so cannot do without one."""
+    if spec is None:
+        raise click.UsageError("Missing argument 'SPEC'.")
+    return str(spec.record()) if isinstance(spec, Job) else spec
+
+
+def statuses(spec: Target) -> list[Status]:
     """Of that deployment, or of all. Those whose daemon has refused or failed are there too."""
+    if isinstance(spec := resolved(spec), Job):
+        return [spec.look()[1]]
     daemons, silent = _running(spec)
     found = [daemon.status for daemon in daemons]
     if spec is not None and found:
@@ -47,8 +86,10 @@ def statuses(spec: str | None) -> list[Status]:
     return found + [_without_daemon(None, finding, None) for finding in silent]
 
 
-def connect(spec: str | None) -> Daemon:
+def connect(spec: Target) -> Daemon:
     """The daemon of the one deployment that is meant."""
+    if isinstance(spec := resolved(spec), Job):
+        return Daemon(*spec.connect())
     daemons, silent = _running(spec)
     if len(daemons) > 1:
         names = ", ".join(daemon.status.spec for daemon in daemons)
@@ -151,5 +192,8 @@ def _no_daemon(spec: str | None) -> Finding:
         start = f"`systemctl start trtd@{spec}`" if is_name(spec) else f"`trtd run {spec}`"
         if not os.path.exists(locate(spec)):
             message += f" There is no spec {locate(spec)} either."
-    remedy = f"Start one with {start}. One that another user runs by hand is seen only by them."
+    remedy = (
+        f"Start one with {start}. One that another user runs by hand is seen only by them, "
+        "and a Slurm job's only with --job."
+    )
     return Finding(cause="no-daemon", message=message, remedy=remedy)

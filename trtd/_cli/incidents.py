@@ -11,6 +11,7 @@ from trtd._daemon.client import NoDaemonError
 from trtd._findings import TrtdError
 from trtd._gang.incident import Incident, mark, phases
 from trtd._host import folders
+from trtd._slurm.outside import Job
 from trtd._spec.locate import locate
 from trtd._words import one_line
 
@@ -30,7 +31,8 @@ class _ListByDefault(click.Group):
             rest.remove(command)
         elif args[:1] and args[0] in ctx.help_option_names:
             return super().parse_args(ctx, args)
-        numbered = any(word.isdecimal() for word in args)
+        before = ["", *args]
+        numbered = any(word.isdecimal() and before[i] != "--job" for i, word in enumerate(args))
         return super().parse_args(ctx, [command or ("show" if numbered else "list"), *rest])
 
 
@@ -41,8 +43,9 @@ def incidents() -> None:
 
 @incidents.command("list")
 @click.argument("spec", required=False)
+@daemons.job_option
 @output.json_option
-def list_incidents(spec: str | None, as_json: bool) -> None:
+def list_incidents(spec: daemons.Target, as_json: bool) -> None:
     """List the incidents, the newest last."""
     found = fetch(spec)
     if as_json:
@@ -55,10 +58,13 @@ def list_incidents(spec: str | None, as_json: bool) -> None:
 @incidents.command()
 @click.argument("generation", required=False)
 @click.argument("spec", required=False)
+@daemons.job_option
 @output.json_option
-def show(generation: str | None, spec: str | None, as_json: bool) -> None:
+def show(generation: str | None, spec: daemons.Target, as_json: bool) -> None:
     """Show the incident of a GENERATION, or the newest: its fault, last lines and timeline."""
     if generation is not None and not generation.isdecimal():
+        if isinstance(spec, Job):
+            raise click.UsageError("Give either SPEC or --job.")
         generation, spec = spec, generation
     found = [each for each in fetch(spec) if generation in (None, str(each.generation.number))]
     if not found:
@@ -70,14 +76,14 @@ def show(generation: str | None, spec: str | None, as_json: bool) -> None:
         output.print_lines(lines(found[-1]))
 
 
-def fetch(spec: str | None) -> list[Incident]:
+def fetch(spec: daemons.Target) -> list[Incident]:
     """This host's, and the head's, which has those that this host was down for."""
     try:
-        daemon = daemons.connect(spec)
+        daemon = daemons.connect(spec := daemons.resolved(spec))
     except NoDaemonError:
         if spec is None:
             raise
-        return _best_accounts(_from_disk(spec))
+        return _best_accounts(_of_job(spec) if isinstance(spec, Job) else _from_disk(spec))
     found = daemon.client.ask(protocol.GetIncidents(), list[Incident])
     if daemon.status.head not in (None, daemon.status.host):
         with contextlib.suppress(TrtdError):
@@ -106,6 +112,15 @@ def lines(incident: Incident, *, last_lines: bool = True) -> list[str]:
     if fault.lines and last_lines:
         shown += ["", "Last lines:", *(f"  {one_line(line)}" for line in fault.lines)]
     return shown
+
+
+def _of_job(job: Job) -> list[Incident]:
+    from trtd._slurm import remains
+
+    folder = job.folder
+    if folder and folder.record() is None:  # it was refused before any launch
+        return []
+    return remains.incidents(job.record())
 
 
 def _from_disk(spec: str) -> list[Incident]:

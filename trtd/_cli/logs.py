@@ -2,6 +2,7 @@
 
 import contextlib
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
@@ -11,11 +12,13 @@ from trtd._cli import daemons, output
 from trtd._daemon import protocol
 from trtd._daemon.client import NoDaemonError
 from trtd._findings import TrtdError
+from trtd._slurm.outside import Job
 from trtd._spec.hostlist import fold
 from trtd._words import one_line
 
 _FOLLOW_SECONDS = 0.2
 Kind = Literal["output", "state", "mpi"]
+Source = Callable[[protocol.GetLog, str], protocol.LogPart]  # the second is a host
 
 
 @dataclass
@@ -28,6 +31,7 @@ class _Cursor:
 
 @click.command()
 @click.argument("spec", required=False)
+@daemons.job_option
 @click.option("-r", "--rank", type=click.IntRange(0, 1 << 30), default=0, help="Default: 0.")
 @click.option("-g", "--generation", type=click.IntRange(1, 1 << 62), help="Default: the newest.")
 @click.option("-n", "--lines", type=click.IntRange(min=0), help="Only so many of the last.")
@@ -36,7 +40,7 @@ class _Cursor:
 @click.option("--mpi", is_flag=True, help="The output of MPI on the rank's host.")
 @output.json_option
 def logs(
-    spec: str | None,
+    spec: daemons.Target,
     rank: int,
     generation: int | None,
     lines: int | None,
@@ -48,16 +52,21 @@ def logs(
     """Print a rank's output, from whichever host has it."""
     if state and (mpi or follow):
         raise click.UsageError("--state goes with neither --mpi nor --follow.")
+    kind: Kind = "state" if state else "mpi" if mpi else "output"
     try:
-        daemon = daemons.connect(spec)
+        daemon = daemons.connect(spec := daemons.resolved(spec))
     except NoDaemonError as error:
+        if isinstance(spec, Job):
+            _print_remains(spec, kind, rank, generation, lines, as_json)
+            return
         folders = " and ".join(map(str, daemons.state_folders(spec))) or "the spec's `state_dir`"
         remedy = f"Read this host's logs as files, under {folders}."
         output.refuse("no-daemon", error.findings[0].message, remedy)
     status = daemon.status
     if state and generation is None and status.last_incident:
         generation = status.last_incident.generation
-    reader = _Reader(daemon, "state" if state else "mpi" if mpi else "output", rank, as_json)
+    ask = daemon.client.ask
+    reader = _Reader(lambda wanted, host: ask(wanted, protocol.LogPart, host), kind, rank, as_json)
     cursor = reader.find(status, generation or status.generation)
     reader.print_all(cursor, lines)
     with contextlib.suppress(KeyboardInterrupt):
@@ -72,9 +81,21 @@ def logs(
                     output.say(f"--- generation {cursor.generation}, on {cursor.host}", err=True)
 
 
+def _print_remains(
+    job: Job, kind: Kind, rank: int, generation: int | None, lines: int | None, as_json: bool
+) -> None:
+    from trtd._slurm import remains
+
+    kept = remains.Logs(record := job.record())
+    if kind == "state" and generation is None:
+        generation = max((each.generation.number for each in remains.incidents(record)), default=0)
+    reader = _Reader(kept.read, kind, rank, as_json)
+    reader.print_all(reader.search(kept.hosts, generation or kept.newest_generation()), lines)
+
+
 class _Reader:
-    def __init__(self, daemon: daemons.Daemon, kind: Kind, rank: int, as_json: bool) -> None:
-        self._client = daemon.client
+    def __init__(self, source: Source, kind: Kind, rank: int, as_json: bool) -> None:
+        self._source = source
         self._kind: Kind = kind
         self._rank = rank
         self._as_json = as_json
@@ -83,7 +104,11 @@ class _Reader:
         """An earlier generation may have had the rank on any host."""
         present = [member.host for member in status.members if member.role != "absent"]
         seated = [each.host for each in status.ranks if each.rank == self._rank]
-        for host in dict.fromkeys([*seated, *present]):
+        absent = fold(member.host for member in status.members if member.role == "absent")
+        return self.search([*seated, *present], generation, absent)
+
+    def search(self, hosts: list[str], generation: int, absent: str = "") -> _Cursor:
+        for host in dict.fromkeys(hosts):
             try:
                 self._read(cursor := _Cursor(host, generation, 0))
             except TrtdError as error:
@@ -92,7 +117,6 @@ class _Reader:
             else:
                 return cursor
         what = "saved state" if self._kind == "state" else "log"
-        absent = fold(member.host for member in status.members if member.role == "absent")
         return output.refuse(
             "log-missing",
             f"No host that answers has a {what} of rank {self._rank} in generation {generation}."
@@ -133,4 +157,4 @@ class _Reader:
             older=cursor.older,
             offset=cursor.offset,
         )
-        return self._client.ask(request, protocol.LogPart, cursor.host)
+        return self._source(request, cursor.host)

@@ -15,10 +15,11 @@ _no_wait = click.option("--no-wait", is_flag=True, help="Return once the daemon 
 
 @click.command()
 @click.argument("spec", required=False)
+@daemons.job_option
 @_no_wait
 @timeout_option
 @output.json_option
-def restart(spec: str | None, no_wait: bool, timeout: float | None, as_json: bool) -> None:
+def restart(spec: daemons.Target, no_wait: bool, timeout: float | None, as_json: bool) -> None:
     """Let requests finish, launch the ranks anew, and wait for a token. Exits 1 if that fails."""
     daemon = daemons.connect(spec)
     before = daemon.status
@@ -40,8 +41,9 @@ def restart(spec: str | None, no_wait: bool, timeout: float | None, as_json: boo
 
 @click.command()
 @click.argument("spec", required=False)
+@daemons.job_option
 @output.json_option
-def retry(spec: str | None, as_json: bool) -> None:
+def retry(spec: daemons.Target, as_json: bool) -> None:
     """End a back-off, and launch now."""
     daemon = daemons.connect(spec)
     if daemon.status.state != "backoff":
@@ -54,12 +56,18 @@ def retry(spec: str | None, as_json: bool) -> None:
 @click.command()
 @click.argument("host")
 @click.argument("spec", required=False)
+@daemons.job_option
 @click.option("--force", is_flag=True, help="Even if the other hosts cannot serve without it.")
 @_no_wait
 @timeout_option
 @output.json_option
 def drain(
-    host: str, spec: str | None, force: bool, no_wait: bool, timeout: float | None, as_json: bool
+    host: str,
+    spec: daemons.Target,
+    force: bool,
+    no_wait: bool,
+    timeout: float | None,
+    as_json: bool,
 ) -> None:
     """Move the ranks off HOST, and keep them off until `resume`.
 
@@ -94,8 +102,9 @@ def drain(
 @click.command()
 @click.argument("host")
 @click.argument("spec", required=False)
+@daemons.job_option
 @output.json_option
-def resume(host: str, spec: str | None, as_json: bool) -> None:
+def resume(host: str, spec: daemons.Target, as_json: bool) -> None:
     """Let a drained HOST take ranks again. A model that serves stays where it is."""
     daemon, host = _connect(host, spec)
     _set_drained(daemon, host, drained=False)
@@ -114,8 +123,8 @@ def warn_unless_saved(saved: bool, host: str) -> None:
         output.print_findings([finding], err=True)
 
 
-def _connect(host: str, spec: str | None) -> tuple[daemons.Daemon, str]:
-    if spec and daemons.is_running(host) and not daemons.is_running(spec):
+def _connect(host: str, spec: daemons.Target) -> tuple[daemons.Daemon, str]:
+    if isinstance(spec, str) and daemons.is_running(host) and not daemons.is_running(spec):
         host, spec = spec, host  # given in the order of the other commands
     daemon = daemons.connect(spec)
     return daemon, daemon.host_named(host)

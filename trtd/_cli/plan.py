@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from trtd._cli import output
+from trtd._cli import daemons, output
 from trtd._findings import errors
 from trtd._spec.hostlist import fold
 from trtd._words import count, one_line, spans
@@ -16,7 +16,8 @@ if TYPE_CHECKING:
 
 
 @click.command()
-@click.argument("spec")
+@click.argument("spec", required=False)
+@daemons.job_option
 @click.option(
     "--assume-gpus",
     type=click.IntRange(0, 1024),
@@ -27,11 +28,13 @@ if TYPE_CHECKING:
 @click.option("--hostfile", is_flag=True, help="Print mpirun's hostfile in place of the table.")
 @click.option("--mpirun", is_flag=True, help="Print the mpirun line in place of the table.")
 @output.json_option
-def plan(spec: str, assume_gpus: int | None, hostfile: bool, mpirun: bool, as_json: bool) -> None:
+def plan(
+    spec: daemons.Target, assume_gpus: int | None, hostfile: bool, mpirun: bool, as_json: bool
+) -> None:
     """Show where the ranks would run, and launch nothing. Exits 1 if there is no plan."""
     from trtd._cli.preview import preview
 
-    seen = preview(spec, assume_gpus)
+    seen = preview(daemons.spec_argument(spec), assume_gpus)
     if as_json:
         output.print_json(_fields(seen))
     elif seen.layout and (hostfile or mpirun):
@@ -39,7 +42,9 @@ def plan(spec: str, assume_gpus: int | None, hostfile: bool, mpirun: bool, as_js
         if mpirun:
             click.echo(shlex.join(seen.mpirun))
     else:
-        output.print_lines([*lines(seen), *output.finding_lines(seen.findings)])
+        output.print_lines(
+            [*lines(seen), *_slurm_lines(seen), *output.finding_lines(seen.findings)]
+        )
     sys.exit(1 if errors(seen.findings) else 0)
 
 
@@ -68,6 +73,15 @@ def lines(seen: "Preview") -> list[str]:
     ]
 
 
+def _slurm_lines(seen: "Preview") -> list[str]:
+    if not seen.sbatch:
+        return []
+    return [
+        f"Slurm: sbatch {shlex.join(seen.sbatch)}",
+        "  Each further node is a spare. A job picks free ports, unless the spec names them.",
+    ]
+
+
 def _fields(seen: "Preview") -> dict[str, object]:
     layout = seen.layout
     return {
@@ -82,5 +96,6 @@ def _fields(seen: "Preview") -> dict[str, object]:
             for each in seen.ranks
         ],
         "ports": seen.ports,
+        "sbatch": seen.sbatch,
         "findings": seen.findings,
     }

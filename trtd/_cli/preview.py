@@ -1,8 +1,9 @@
 """The plan that the daemons would make, worked out without them."""
 
 import contextlib
+import itertools
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from trtd._checks.waiver import waiving_doubts
 from trtd._cli import daemons, output
@@ -36,12 +37,16 @@ class Preview:
     hostfile: str = ""
     mpirun: tuple[str, ...] = ()
     ports: Mapping[str, str] = field(default_factory=dict)
+    sbatch: tuple[str, ...] = ()  # the flags for an allocation with no spare
 
 
 def preview(argument: str, assumed: int | None) -> Preview:
     try:
-        spec = read_spec(locate(argument))
+        spec = read_spec(locate(argument), may_await_job=True)
         model = model_of(spec)
+        if spec.awaits_job:
+            enough = itertools.islice(spec.hosts.items(), model.shape.world_size)
+            spec = replace(spec, hosts=dict(enough))
         offers, basis = _offers(spec, assumed)
     except TrtdError as error:
         return Preview(findings=by_importance(error.findings))
@@ -61,17 +66,26 @@ def preview(argument: str, assumed: int | None) -> Preview:
     findings = by_importance(waiving_doubts(found, spec.waive))
     if layout is None:
         return Preview(findings=findings, basis=basis, world_size=world_size)
+    spares = () if spec.awaits_job else (host for host in spec.hosts if host not in layout.hosts)
     return Preview(
         findings=findings,
         basis=basis,
         world_size=world_size,
         layout=layout,
-        spares=tuple(host for host in spec.hosts if host not in layout.hosts),
+        spares=tuple(spares),
         ranks=_ranks(spec, model, layout),
         hostfile=mpirun.hostfile(layout),
         mpirun=_mpirun(spec, layout),
         ports=_ports(spec.ports),
+        sbatch=_sbatch(spec, layout),
     )
+
+
+def _sbatch(spec: Spec, layout: Layout) -> tuple[str, ...]:
+    nodes = f"--nodes={len(layout.seats)}"
+    if spec.hosts[layout.head].declared_gpus is not None:
+        return (nodes,)
+    return nodes, f"--gpus-per-node={layout.gpus_per_node}"
 
 
 def _offers(spec: Spec, assumed: int | None) -> tuple[Offers, str]:

@@ -17,8 +17,9 @@ def quarantine() -> None:
 
 @quarantine.command("list")
 @click.argument("spec", required=False)
+@daemons.job_option
 @output.json_option
-def list_gpus(spec: str | None, as_json: bool) -> None:
+def list_gpus(spec: daemons.Target, as_json: bool) -> None:
     """Show the GPUs in quarantine, on all hosts."""
     status = daemons.connect(spec).status
     entries = _entries(status)
@@ -44,11 +45,14 @@ def list_gpus(spec: str | None, as_json: bool) -> None:
 
 @quarantine.command()
 @click.argument("spec", required=False)
+@daemons.job_option
 @click.option("--host", metavar="NAME", help="Only this host's.")
 @click.option("--gpu", metavar="GPU", help="Only this one: its UUID, or with --host its index.")
 @click.option("--all", "every", is_flag=True, help="All, where there are several.")
 @output.json_option
-def clear(spec: str | None, host: str | None, gpu: str | None, every: bool, as_json: bool) -> None:
+def clear(
+    spec: daemons.Target, host: str | None, gpu: str | None, every: bool, as_json: bool
+) -> None:
     """Put repaired GPUs back in use. A model that serves stays where it is."""
     daemon = daemons.connect(spec)
     host = None if host is None else daemon.host_named(host)

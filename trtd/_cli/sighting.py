@@ -48,6 +48,8 @@ def sight(spec: Spec, chosen: str | None) -> Sighting:
         try:
             return _through(daemons.connect(str(spec.path)), spec, pins)
         except NoDaemonError:
+            if spec.job:  # its nodes are Slurm's again
+                raise
             return _here(spec, chosen, pins)
     except TrtdError as error:
         return Sighting({}, error.findings, pins)

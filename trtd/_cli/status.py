@@ -13,6 +13,7 @@ import msgspec
 from trtd._cli import daemons, output
 from trtd._daemon.protocol import Status
 from trtd._gang.view import MemberView
+from trtd._slurm.outside import ENDED, Job
 from trtd._spec.hostlist import fold
 from trtd._words import one_line, spans
 
@@ -39,9 +40,10 @@ timeout_option = click.option(
 
 @click.command()
 @click.argument("spec", required=False)
+@daemons.job_option
 @output.json_option
 @click.option("--watch", is_flag=True, help="Show each change, until Ctrl-C.")
-def status(spec: str | None, as_json: bool, watch: bool) -> None:
+def status(spec: daemons.Target, as_json: bool, watch: bool) -> None:
     """Show a deployment, or all on this host. Exits 0 only when serving."""
     found = daemons.statuses(spec)
     _show(found, spec, as_json=as_json, watch=watch)
@@ -56,11 +58,12 @@ def status(spec: str | None, as_json: bool, watch: bool) -> None:
 
 @click.command()
 @click.argument("spec", required=False)
+@daemons.job_option
 @timeout_option
 @click.option("--after", type=int, default=0, metavar="N", help="Wait for a generation above N.")
 @output.json_option
-def wait(spec: str | None, timeout: float | None, after: int, as_json: bool) -> None:
-    """Wait until a deployment serves. Exits 1 at the timeout, or after a refusal."""
+def wait(spec: daemons.Target, timeout: float | None, after: int, as_json: bool) -> None:
+    """Wait until a deployment serves. Exits 1 at the timeout, a refusal, or a job's end."""
     found, served = until_serving(spec, timeout, after, narrate=not as_json)
     if as_json:
         _show(found, spec, as_json=True, watch=False)
@@ -70,10 +73,10 @@ def wait(spec: str | None, timeout: float | None, after: int, as_json: bool) -> 
 
 
 def until_serving(
-    spec: str | None, timeout: float | None, after: int, *, narrate: bool, once: bool = False
+    spec: daemons.Target, timeout: float | None, after: int, *, narrate: bool, once: bool = False
 ) -> tuple[list[Status], bool]:
     """With `once`, it waits for one launch by a daemon that runs."""
-    started, said = time.monotonic(), ""
+    started, said, spec = time.monotonic(), "", daemons.resolved(spec)
     while True:
         found = daemons.statuses(spec)
         first = _foremost(found)
@@ -88,7 +91,10 @@ def until_serving(
         has_failed = first.last_incident is not None and first.last_incident.generation > after
         if once and (has_failed or first.host is None):
             return found, False
-        is_typo = spec and timeout is None and first.host is None and not os.path.exists(first.spec)
+        if isinstance(spec, Job) and first.host is None and first.state in ENDED:
+            return found, False
+        is_unheard_of = isinstance(spec, str) and first.host is None
+        is_typo = is_unheard_of and timeout is None and not os.path.exists(first.spec)
         # A daemon that has only just been started may not yet have removed the last refusal.
         if (first.state == "refused" or is_typo) and time.monotonic() - started >= _GRACE_SECONDS:
             return found, False
@@ -113,7 +119,7 @@ def _foremost(found: list[Status]) -> Status:
     return next((each for each in running if each.state != "serving"), running[0])
 
 
-def _show(found: list[Status], spec: str | None, *, as_json: bool, watch: bool) -> None:
+def _show(found: list[Status], spec: daemons.Target, *, as_json: bool, watch: bool) -> None:
     if as_json:
         fields = msgspec.to_builtins(_foremost(found))
         every = {"deployments": found} if spec is None or len(found) > 1 else {}

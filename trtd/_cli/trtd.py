@@ -7,7 +7,7 @@ import click
 from trtd._cli.output import HELP_OPTIONS, Group
 
 
-@click.group(cls=Group, context_settings=HELP_OPTIONS)
+@click.group("trtd", cls=Group, context_settings=HELP_OPTIONS)
 @click.version_option(package_name="trtd")
 def main() -> None:
     """The daemon that serves one Triton model across several hosts. See also trtctl."""
@@ -39,6 +39,28 @@ def run(spec: str, host: str | None, log_format: str) -> None:
     with log.configured(as_json=log_format == "json"):
         status = asyncio.run(daemon.run(locate(spec), host))
     os._exit(status)  # a thread that is stuck in the driver could hold up an orderly exit
+
+
+@main.command()
+@click.argument("spec")
+def job(spec: str) -> None:
+    """Be one node's task of a Slurm job: run its member, and start it again if it dies.
+
+    It is what srun starts in the script that `trtctl files serve.sbatch` prints. The exit status
+    is 0 after a stop, 78 after a refusal, and 1 after a failure.
+    """
+    import asyncio
+
+    from trtd._daemon import log
+    from trtd._slurm import task
+    from trtd._slurm.allocation import Allocation
+    from trtd._spec.locate import locate
+
+    allocation = Allocation.of(os.environ)
+    os.dup2(1, 2)  # the endpoint belongs in the job's output, even with sbatch --error
+    with log.configured(as_json=os.environ.get("TRTD_LOG_FORMAT") == "json"):
+        status = asyncio.run(task.run(locate(spec), allocation))
+    os._exit(status)
 
 
 if __name__ == "__main__":

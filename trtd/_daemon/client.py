@@ -36,7 +36,7 @@ class Client:
                 line = replies.readline()
         except (TimeoutError, BlockingIOError) as error:
             message = f"The daemon has not answered within {seconds:g} s."
-            remedy = "It may be frozen. Under systemd, the watchdog restarts it."
+            remedy = "It may be frozen. Under systemd or Slurm, a watchdog restarts it."
             raise TrtdError(self._finding("daemon-silent", message, remedy)) from error
         except OSError:
             line = b""

@@ -20,7 +20,8 @@ class Record(msgspec.Struct, frozen=True, kw_only=True):
     job: int
     spec: str
     hosts: tuple[str, ...]
-    port_base: int | None  # None until one is chosen. The spec's own comes first
+    port_base: int  # for a spec that has none
+    mesh_port: int  # so that the job can be reached while its spec is being edited
 
 
 def is_record(path: Path) -> bool:

@@ -79,7 +79,7 @@ def _read(path: Path, record: job.Record | None, *, may_await_job: bool) -> Spec
     else:
         hosts = _read_hosts(document, values)
     head = None if awaits_job else _read_head(document, values.get("head"), hosts)
-    ports = _read_ports(document, values, (record and record.port_base) or DEFAULT_PORT_BASE)
+    ports = _read_ports(document, values, record.port_base if record else DEFAULT_PORT_BASE)
     env = _read_env(document, values.get("env", {}))
     for message, remedy in server_args.refusals(values.get("server_args", ())):
         document.refuse(("server_args",), message, remedy)

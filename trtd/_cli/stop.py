@@ -1,0 +1,53 @@
+"""`trtctl stop`."""
+
+import sys
+import time
+
+import click
+
+from trtd._cli import daemons, output
+from trtd._cli.status import timeout_option
+from trtd._slurm import folder as job_folder
+from trtd._slurm.outside import ENDED, Job
+
+_POLL_SECONDS = 0.25
+
+
+@click.command()
+@click.option("--job", type=daemons.JOB_ID, metavar="ID", required=True, help="The Slurm job.")
+@click.option("--no-wait", is_flag=True, help="Return once the job has the request.")
+@timeout_option
+@output.json_option
+def stop(job: int, no_wait: bool, timeout: float | None, as_json: bool) -> None:
+    """Let a Slurm job's requests finish, and end it.
+
+    Under systemd, `systemctl stop` does that on each host.
+    """
+    target = Job(job)
+    status = target.look()[1]
+    if status.state not in ENDED:
+        _ask_to_stop(target, status.deployment, status.summary)
+    started, said = time.monotonic(), ""
+    while True:
+        status = target.look()[1]
+        if not as_json and status.summary != said and (status.state != "serving"):
+            output.say(said := status.summary)
+        is_late = timeout is not None and time.monotonic() - started >= timeout
+        if status.state in ENDED or no_wait or is_late:
+            break
+        time.sleep(_POLL_SECONDS)
+    is_done = status.state in ENDED or no_wait
+    if as_json:
+        output.print_json(status)
+    elif not is_done:
+        output.say(f"Gave up after {timeout:g} s. The job goes on stopping.", err=True)
+    sys.exit(0 if is_done else 1)
+
+
+def _ask_to_stop(target: Job, deployment: str, summary: str) -> None:
+    folder, entry = target.folder, target.entry()
+    if folder is None or (entry and entry.is_queued):
+        # Nothing shows that it is trtd's, and a mistyped id must not cost another job.
+        output.refuse("not-launched", summary, f"End it with `scancel {target.number}`.")
+    ending = job_folder.ending(deployment, "stopped", "An operator asked for it, with trtctl stop.")
+    folder.publish(job_folder.ENDING, ending)

@@ -1,0 +1,132 @@
+"""A task's daemon: starting it, hearing from it, and clearing away what it leaves."""
+
+import asyncio
+import contextlib
+import ctypes
+import os
+import shutil
+import signal
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from trtd._daemon import records
+from trtd._daemon.client import Client, NoDaemonError
+from trtd._daemon.protocol import Status
+from trtd._findings import TrtdError
+from trtd._host import folders
+from trtd._host.background import in_thread
+from trtd._launch import keeper
+from trtd._plan.names import SHARED_MEMORY, member_prefix
+from trtd._slurm.allocation import Allocation
+from trtd._spec.schema import Spec
+
+LOG_FILE = "trtd.log"
+_PR_SET_PDEATHSIG = 1
+_POLL_SECONDS = 0.25
+_LONGEST_SILENCE = 3.0  # that one question counts for, since Slurm may have suspended the job
+_FROZEN_AFTER = 3  # host timeouts, which by default is as long as the unit's watchdog waits
+
+
+@dataclass(frozen=True)
+class Exit:
+    code: int
+    record: records.ExitRecord | None  # if it refused or failed, and could say so
+    was_frozen: bool
+
+
+class Member:
+    def __init__(self, spec: Spec, allocation: Allocation, tell: Callable[[Status], None]) -> None:
+        self._spec, self._node, self._tell = spec, allocation.node, tell
+        self.folder = folders.exit_folder(spec.path, self._node)
+        self._env = dict(os.environ)
+        if not allocation.has_gpus and spec.hosts[self._node].gpus is None:
+            self._env["CUDA_VISIBLE_DEVICES"] = ""  # those of this node may be other jobs'
+        self._was_frozen = False
+
+    async def live(self, stop: asyncio.Event) -> Exit:
+        """Run one daemon to its end, which `stop` brings about as SIGTERM does."""
+        self._was_frozen = False
+        # Not the usual folder, which would stay on the node. A socket's path must be short.
+        sockets = Path(tempfile.mkdtemp(prefix=f"trtd-job{self._spec.job}-", dir="/tmp"))
+        try:
+            code = await self._run(sockets, stop)
+        finally:
+            shutil.rmtree(sockets, ignore_errors=True)
+        await in_thread(self._clear_away)
+        record = None
+        with contextlib.suppress(OSError, ValueError):
+            path = self.folder / records.EXIT_FILE
+            record = await in_thread(lambda: records.read(path, records.ExitRecord))
+        return Exit(code, record if code > 0 else None, self._was_frozen)
+
+    async def _run(self, sockets: Path, stop: asyncio.Event) -> int:
+        output = await in_thread(self._open_log)
+        try:
+            process = await asyncio.create_subprocess_exec(
+                *(sys.executable, "-m", "trtd._cli.trtd", "run", f"--host={self._node}"),
+                self._spec.path,
+                env={**self._env, folders.RUNTIME_VARIABLE: str(sockets)},
+                cwd="/",  # or a folder named trtd beside the spec would be imported
+                stdin=asyncio.subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                start_new_session=True,
+                preexec_fn=_stop_with_parent(),
+            )
+        finally:
+            os.close(output)
+        name = folders.socket_pattern(self._spec.name, self._spec.path, self._node)
+        helpers = [
+            asyncio.create_task(self._watch(process, Client(sockets / name))),
+            asyncio.create_task(_pass_on(stop, process)),
+        ]
+        try:
+            return await process.wait()
+        finally:
+            for helper in helpers:
+                helper.cancel()
+
+    def _open_log(self) -> int:
+        with contextlib.suppress(OSError):
+            self.folder.mkdir(parents=True, exist_ok=True)
+            (self.folder / records.EXIT_FILE).unlink(missing_ok=True)
+            return os.open(self.folder / LOG_FILE, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
+        return os.dup(sys.stderr.fileno())  # a full disk must not keep the daemon down
+
+    async def _watch(self, process: asyncio.subprocess.Process, client: Client) -> None:
+        silence = 0.0
+        while silence < _FROZEN_AFTER * self._spec.timeouts.host:
+            await asyncio.sleep(_POLL_SECONDS)
+            asked = time.monotonic()
+            try:
+                self._tell(await in_thread(client.status))
+            except NoDaemonError:  # it is starting, or ending
+                continue
+            except TrtdError:
+                silence += min(time.monotonic() - asked, _LONGEST_SILENCE) + _POLL_SECONDS
+            else:
+                silence = 0.0
+        self._was_frozen = True
+        with contextlib.suppress(ProcessLookupError):
+            process.kill()
+
+    def _clear_away(self) -> None:
+        """A daemon that was killed leaves its keeper to this process."""
+        keeper.end_children()
+        keeper.remove_files(str(SHARED_MEMORY / member_prefix(self._spec.path, self._node)))
+
+
+async def _pass_on(stop: asyncio.Event, process: asyncio.subprocess.Process) -> None:
+    await stop.wait()
+    with contextlib.suppress(ProcessLookupError):
+        process.terminate()
+
+
+def _stop_with_parent() -> Callable[[], None]:
+    """Where Slurm follows parent links, it loses the daemon of a task that was killed."""
+    prctl = ctypes.CDLL(None).prctl  # looked up before the fork, after which no lock is safe
+    return lambda: prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGTERM))

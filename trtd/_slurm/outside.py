@@ -1,0 +1,152 @@
+"""A job as the login node sees it: through its members, or else its folder and Slurm's queue."""
+
+import contextlib
+import os
+import time
+from pathlib import Path
+
+from trtd._daemon.client import Client, NoDaemonError
+from trtd._daemon.protocol import Status
+from trtd._findings import Finding, TrtdError
+from trtd._gang.view import State
+from trtd._host import folders
+from trtd._slurm import folder as job_folder
+from trtd._slurm import queue
+from trtd._slurm.folder import Ending, JobFolder, Pulse
+from trtd._spec import job
+
+_QUEUE_SECONDS = 1.0  # between two questions, so that a waiting command is no load on Slurm
+ENDED = ("stopped", "failed", "refused")
+
+
+class Job:
+    def __init__(self, number: int) -> None:
+        self.number = number
+        self._asked_at = float("-inf")
+        self._entry: queue.Entry | None = None
+
+    @property
+    def folder(self) -> JobFolder | None:
+        return JobFolder.newest(self.number)
+
+    def connect(self) -> tuple[Client, Status]:
+        client, status = self.look()
+        if client:
+            return client, status
+        if status.state == "unknown":
+            raise TrtdError(*status.findings)
+        raise NoDaemonError(self._no_member(status))
+
+    def record(self) -> Path:
+        """It works as a spec."""
+        folder = self.folder
+        if folder and (path := folder.record()):
+            return path
+        raise NoDaemonError(self._no_member(self.look()[1]))
+
+    def look(self) -> tuple[Client | None, Status]:
+        folder, silence = self.folder, None
+        record = folder.record() if folder else None
+        if folder and record and (client := _client(folder, record)):
+            try:
+                return client, client.status()
+            except TrtdError as error:
+                silence = error.findings[0]
+        state, summary, findings = self._without_members(folder, silence)
+        ending = folder.read(job_folder.ENDING, Ending) if folder else None
+        return None, Status(
+            state=state,
+            summary=f"Job {self.number} {summary}",
+            findings=findings,
+            deployment=record.stem if record else ending.deployment if ending else "",
+            spec=str(record or ""),
+            host=None,
+        )
+
+    def entry(self) -> queue.Entry | None:
+        if time.monotonic() - self._asked_at >= _QUEUE_SECONDS:
+            self._entry, self._asked_at = queue.look_up(self.number), time.monotonic()
+        return self._entry
+
+    def _without_members(
+        self, folder: JobFolder | None, silence: Finding | None
+    ) -> tuple[State, str, tuple[Finding, ...]]:
+        ending = folder.read(job_folder.ENDING, Ending) if folder else None
+        try:
+            entry = self.entry()
+        except TrtdError:
+            if ending is None:
+                raise
+            entry = None
+        if entry and entry.user_id != os.geteuid() and not (folder and entry.is_over):
+            raise self._not_ours(entry)
+        if entry and entry.is_queued:
+            return "waiting", f"waits in Slurm's queue: {entry.reason}.", ()
+        if folder is None:
+            return self._without_folder(entry)
+        if entry is None or entry.is_over:
+            return _ended(folder, ending, entry)
+        if ending or entry.state == "COMPLETING":
+            return "stopping", f"is ending. {ending.reason if ending else ''}".strip(), ()
+        if silence:
+            return "unknown", f"is {entry.state.lower()}, and no member answers.", (silence,)
+        return "waiting", "is starting.", ()
+
+    def _without_folder(self, entry: queue.Entry | None) -> tuple[State, str, tuple[Finding, ...]]:
+        nothing = f"nothing of job {self.number} in {folders.jobs_root()}"
+        finding = Finding(
+            cause="job-unknown",
+            severity="error" if entry is None or entry.is_over else "note",
+            message=f"trtd has {nothing}" + ("." if entry else ", and Slurm does not know it."),
+            remedy=f"Check the id, and read the job's output. If {folders.JOBS_VARIABLE} was set "
+            "for sbatch, set it here too.",
+        )
+        if entry is None:
+            raise TrtdError(finding)
+        if entry.is_over:
+            state: State = "stopped" if entry.state in ("CANCELLED", "COMPLETED") else "failed"
+            return state, f"has ended as {entry.state}, and never started trtd.", (finding,)
+        return "waiting", "runs, and has not started trtd yet.", (finding,)
+
+    def _not_ours(self, entry: queue.Entry) -> TrtdError:
+        return TrtdError(
+            Finding(
+                cause="permission-denied",
+                message=f"Job {self.number} is {entry.user}'s, and only its owner has its key.",
+                remedy=f"Run this as {entry.user}.",
+            )
+        )
+
+    def _no_member(self, status: Status) -> Finding:
+        remedy = f"See `trtctl status --job {self.number}`."
+        return Finding(cause="no-daemon", message=status.summary, remedy=remedy)
+
+
+def _client(folder: JobFolder, path: Path) -> Client | None:
+    """None once the key has gone, which the first task to end sees to."""
+    from trtd._mesh import keys
+    from trtd._slurm.remote import MeshClient
+
+    record, pulse = job.read_record(path), folder.read(job_folder.PULSE, Pulse)
+    try:
+        key = keys.read(folder.key)
+    except TrtdError:
+        if folder.key.exists():
+            raise
+        return None
+    hosts = sorted(record.hosts, key=lambda host: not (pulse and host == pulse.head))
+    return MeshClient(path, key, record.mesh_port, tuple(hosts))
+
+
+def _ended(
+    folder: JobFolder, ending: Ending | None, entry: queue.Entry | None
+) -> tuple[State, str, tuple[Finding, ...]]:
+    with contextlib.suppress(OSError):
+        folder.key.unlink()  # tasks that were killed could not
+    ending = ending or folder.read(job_folder.SIGNALLED, Ending)
+    slurm = f" as {entry.state}" if entry else ""
+    if ending is None:
+        state: State = "stopped" if entry and entry.state == "CANCELLED" else "failed"
+        return state, f"has ended{slurm}. Its tasks were killed, or its nodes went down.", ()
+    when = time.strftime("%F %T", time.localtime(ending.at))
+    return ending.state, f"ended{slurm} at {when}. {ending.reason}", ending.findings

@@ -1,0 +1,65 @@
+"""Asks Slurm about a job."""
+
+import os
+import subprocess
+from dataclasses import dataclass
+
+from trtd._findings import Finding, TrtdError
+
+_SECONDS = 30
+_ACTIVE = ("RUNNING", "COMPLETING", "CONFIGURING", "SUSPENDED", "STOPPED", "RESIZING", "SIGNALING")
+_QUEUED = ("PENDING", "REQUEUED", "REQUEUE_HOLD", "REQUEUE_FED", "RESV_DEL_HOLD")
+
+
+@dataclass(frozen=True)
+class Entry:
+    state: str
+    user_id: int
+    user: str
+    reason: str
+
+    @property
+    def is_queued(self) -> bool:
+        return self.state in _QUEUED
+
+    @property
+    def is_over(self) -> bool:
+        return self.state not in (*_ACTIVE, *_QUEUED)
+
+
+def look_up(job: int) -> Entry | None:
+    """None if Slurm does not know it, as some minutes after its end."""
+    done = _run("squeue", "--noheader", "--states=all", f"--jobs={job}", "--format=%A|%T|%U|%u|%r")
+    if done.returncode and "Invalid job id" not in done.stderr:
+        raise _unavailable("squeue", done.stderr)
+    # An array's id brings all of its jobs.
+    rows = [line.split("|", 4) for line in done.stdout.splitlines() if line.startswith(f"{job}|")]
+    return next((Entry(state, int(uid), user, why) for _, state, uid, user, why in rows), None)
+
+
+def cancel(job: int) -> None:
+    if (done := _run("scancel", str(job))).returncode:
+        raise _unavailable("scancel", done.stderr)
+
+
+def _run(*argv: str) -> "subprocess.CompletedProcess[str]":
+    # These are a user's own filters, which could hide the job.
+    env = {k: v for k, v in os.environ.items() if not k.startswith(("SQUEUE_", "SCANCEL_"))}
+    try:
+        return subprocess.run(
+            argv, env=env, capture_output=True, errors="replace", timeout=_SECONDS, check=False
+        )
+    except OSError as error:
+        raise _unavailable(argv[0], error.strerror or "") from error
+    except subprocess.TimeoutExpired as error:
+        raise _unavailable(argv[0], f"no answer in {_SECONDS} s") from error
+
+
+def _unavailable(program: str, complaint: str) -> TrtdError:
+    return TrtdError(
+        Finding(
+            cause="slurm-unavailable",
+            message=f"Slurm cannot be asked with {program}: {complaint.strip().rstrip('.')}.",
+            remedy="Run this where Slurm's commands work, such as on the login node.",
+        )
+    )

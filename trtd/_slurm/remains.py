@@ -1,0 +1,63 @@
+"""The logs and incidents that a job's nodes have left in the shared folder."""
+
+import contextlib
+from pathlib import Path
+
+from trtd._daemon import protocol, records
+from trtd._findings import Finding, TrtdError
+from trtd._gang.incident import Incident
+from trtd._host import folders
+from trtd._launch import faults, logs
+from trtd._spec.reader import read_spec
+from trtd._spec.secrets import read_env_file, redact
+
+_LOG_BYTES = 256 << 10
+
+
+def incidents(record: Path) -> list[Incident]:
+    pattern = f"*/{records.INCIDENT_FOLDER}"
+    kept = (each for root in _state_roots(record) for each in folders.matches(root, pattern))
+    return [incident for folder in kept for incident in records.read_incidents(folder)]
+
+
+class Logs:
+    """It needs the spec, whose `env_file` holds what must not be shown."""
+
+    def __init__(self, record: Path) -> None:
+        spec = read_spec(record)
+        self._roots = {host: folders.member_state(spec, host) / "logs" for host in spec.hosts}
+        self._secrets = read_env_file(spec.env_file) if spec.env_file else {}
+
+    @property
+    def hosts(self) -> list[str]:
+        return list(self._roots)
+
+    def newest_generation(self) -> int:
+        return max((n for root in self._roots.values() for n in logs.generations(root)), default=0)
+
+    def read(self, request: protocol.GetLog, host: str) -> protocol.LogPart:
+        folder = logs.folder_of(self._roots[host], request.generation)
+        names = {
+            "output": [faults.rank_log(request.rank)],
+            "state": [faults.state_log(request.rank)],
+            "mpi": [faults.MPIRUN, faults.MPI_DAEMON],
+        }
+        had_rank = logs.path_of(folder, faults.rank_log(request.rank)).exists()
+        for name in names[request.kind] if had_rank else ():
+            path = logs.path_of(folder, name)
+            with contextlib.suppress(OSError):
+                part = logs.older_part(path) if request.older else path
+                text, offset = logs.read_from(part, request.offset, _LOG_BYTES, is_over=True)
+                return protocol.LogPart(redact(text, self._secrets), offset)
+        remedy = f"A host keeps the logs of its last {logs.KEPT_GENERATIONS} generations."
+        raise TrtdError(
+            Finding(cause="log-missing", where=host, message="It has no such log.", remedy=remedy)
+        )
+
+
+def _state_roots(record: Path) -> list[Path]:
+    roots = [folders.deployment_state(record)]
+    with contextlib.suppress(TrtdError):  # the spec may be long gone
+        if chosen := read_spec(record).state_dir:
+            roots.append(chosen / folders.deployment_key(record))
+    return roots

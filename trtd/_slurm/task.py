@@ -1,0 +1,254 @@
+"""What srun starts on each node. It does for the daemon what systemd does elsewhere.
+
+Each daemon logs to a file of its own, and the head's task tells the story in the job's output.
+"""
+
+import asyncio
+import contextlib
+import os
+import signal
+import time
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any, TypeVar
+
+from trtd._daemon import log
+from trtd._daemon.protocol import Status
+from trtd._findings import Finding, TrtdError, errors
+from trtd._gang import view
+from trtd._gang.config import SETTLE_TIME
+from trtd._host import folders
+from trtd._host.background import in_thread
+from trtd._host.tasks import Tasks
+from trtd._launch import keeper
+from trtd._slurm import folder as job_folder
+from trtd._slurm import meeting, policy
+from trtd._slurm.allocation import Allocation
+from trtd._slurm.folder import Ending, JobFolder, Pulse
+from trtd._slurm.member import LOG_FILE, Exit, Member
+from trtd._spec.hostlist import fold
+from trtd._words import one_line
+
+T = TypeVar("T")
+_EXIT_STATUS = {"stopped": 0, "failed": 1, "refused": os.EX_CONFIG}
+_POLL_SECONDS = 0.5
+_PULSES_PER_WAIT = 10
+_FOLDER_SECONDS = 5.0
+
+
+async def run(spec_path: Path, allocation: Allocation) -> int:
+    return await _Task(spec_path, allocation).run()
+
+
+class _Task:
+    def __init__(self, spec_path: Path, allocation: Allocation) -> None:
+        self._spec_path, self._allocation, self._node = spec_path, allocation, allocation.node
+        self._folder = JobFolder.of(allocation.job, allocation.attempt)
+        self._tasks = Tasks(self._on_crash)
+        self._narrator = log.Narrator()
+        self._stop = asyncio.Event()
+        self._ending: Ending | None = None
+        self._leaves_alone = False
+        self._status: Status | None = None
+        self._announced: view.Endpoints | None = None
+        self._unstuck_at = time.monotonic()
+        self._has_served = False
+        self._own_findings: tuple[Finding, ...] = ()  # why this node stays out
+
+    async def run(self) -> int:
+        loop = asyncio.get_running_loop()
+        loop.add_signal_handler(signal.SIGWINCH, self._end, "stopped", "Its time limit was near.")
+        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+            loop.add_signal_handler(number, self._leave, number.name)
+        keeper.adopt_orphans()
+        self._tasks.start(self._watch_for_the_end())
+        serving = self._tasks.start(self._serve())
+        await self._stop.wait()
+        ending, is_first = await self._conclude()
+        if is_first:
+            for finding in ending.findings:
+                log.finding(finding)
+            log.logger.info(f"The job ends, as {ending.state}. {ending.reason}")
+        await asyncio.wait([serving])
+        await self._tasks.cancel()
+        await _in_folder(lambda: self._folder.key.unlink(missing_ok=True))
+        return _EXIT_STATUS[ending.state]
+
+    async def _serve(self) -> None:
+        agreeing, stopping = in_thread(self._agree), asyncio.create_task(self._stop.wait())
+        either: list[asyncio.Future[Any]] = [agreeing, stopping]
+        await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
+        if self._stop.is_set():
+            agreeing.cancel()
+            return
+        agreement = await agreeing
+        job, nodes = self._allocation.job, self._allocation.nodes
+        if self._node == nodes[0]:
+            log.logger.info(
+                f"Job {job} runs {agreement.spec.name} on {fold(nodes)}. See it with "
+                f"`trtctl status --job {job}`. Its files are in {self._folder.path}."
+            )
+        self._tasks.start(self._keep_time(agreement))
+        await self._supervise(Member(agreement.spec, self._allocation, self._on_status), agreement)
+        await stopping  # the ports stay reserved
+
+    def _agree(self) -> meeting.Agreement:
+        try:
+            str(self._spec_path).encode()
+            self._folder.make()
+            return meeting.agree(self._allocation, self._folder, self._spec_path)
+        except UnicodeEncodeError as error:
+            message, remedy = "The spec's path is not UTF-8.", "Move it to another folder."
+            raise TrtdError(
+                Finding(cause="spec-invalid", message=message, remedy=remedy)
+            ) from error
+        except OSError as error:
+            raise TrtdError(_unwritable(self._folder, self._node, error)) from error
+
+    async def _supervise(self, member: Member, agreement: meeting.Agreement) -> None:
+        deaths = 0
+        while not self._stop.is_set():
+            await _in_folder(lambda: self._restore_key(agreement.key))
+            started = time.monotonic()
+            ended, self._status = await member.live(self._stop), None
+            deaths = deaths + 1 if time.monotonic() - started < SETTLE_TIME else 1
+            state, findings = (
+                (ended.record.state, ended.record.findings) if ended.record else (None, ())
+            )
+            step = policy.after_exit(state, findings, deaths=deaths, has_served=self._has_served)
+            if step is policy.Next.END_JOB:
+                reason = (
+                    "It cannot serve." if state == "refused" else "Its restart budget is spent."
+                )
+                self._end(state or "failed", reason, *findings)
+            with contextlib.suppress(asyncio.TimeoutError):
+                await asyncio.wait_for(self._stop.wait(), policy.pause(deaths))
+                return
+            death = _death(self._node, ended, member.folder / LOG_FILE, step, deaths)
+            log.finding(death)
+            if step is policy.Next.STAY_OUT:
+                self._own_findings = (*findings, death)
+                return
+
+    def _on_status(self, status: Status) -> None:
+        self._status = status
+        self._has_served |= status.state == "serving"
+        if not policy.is_stuck(status):
+            self._unstuck_at = time.monotonic()
+        if status.head != self._node or status.state in _EXIT_STATUS:
+            return
+        self._narrator.tell(status, time.monotonic())
+        if status.state == "serving" and status.endpoints != self._announced:
+            at = self._announced = status.endpoints
+            log.logger.info(f"Endpoints: http://{at.http}, gRPC {at.grpc}, metrics {at.metrics}")
+
+    async def _watch_for_the_end(self) -> None:
+        while not self._stop.is_set():
+            if ending := await in_thread(lambda: self._folder.read(job_folder.ENDING, Ending)):
+                self._ending = self._ending or ending
+                self._stop.set()
+            await asyncio.sleep(_POLL_SECONDS)
+
+    async def _keep_time(self, agreement: meeting.Agreement) -> None:
+        """A node that has died never comes back into the job, so no wait may be endless."""
+        patience, last = agreement.spec.timeouts.wait, None
+        self._unstuck_at = time.monotonic()
+        while time.monotonic() - self._unstuck_at < patience:
+            await asyncio.sleep(_POLL_SECONDS)
+            if not self._stop.is_set():
+                pulse = await in_thread(partial(self._exchange_pulse, agreement, last))
+                if pulse != last:
+                    self._unstuck_at, last = time.monotonic(), pulse
+        status = self._status
+        seen = (*self._own_findings, *(status.findings if status else ()))
+        finding = Finding(
+            cause="job-wait-timeout",
+            message=f"The job could launch nothing for {patience:g} s. "
+            + (status.summary if status else f"No trtd runs on {self._node}."),
+            remedy="Mend that and submit it again, with a node more as a spare, or with a longer "
+            "`wait_timeout`.",
+        )
+        self._end("failed", "It has waited too long.", *errors(seen), finding)
+
+    def _exchange_pulse(self, agreement: meeting.Agreement, last: Pulse | None) -> Pulse | None:
+        status, now = self._status, time.time()
+        interval = agreement.spec.timeouts.wait / _PULSES_PER_WAIT
+        is_due = last is None or last.head != self._node or abs(now - last.at) >= interval
+        with contextlib.suppress(OSError):
+            self._restore_key(agreement.key)
+            if status and status.head == self._node and not policy.is_stuck(status) and is_due:
+                pulse = Pulse(version=1, head=self._node, at=now)
+                self._folder.publish(job_folder.PULSE, pulse, replace=True)
+        return self._folder.read(job_folder.PULSE, Pulse) or last
+
+    def _restore_key(self, key: bytes) -> None:
+        """Each task removes it as it ends, since none can know that it is the last."""
+        if self._folder.key.name not in self._folder.names() and not self._stop.is_set():
+            self._folder.publish(self._folder.key.name, key)
+
+    def _leave(self, signal_name: str) -> None:
+        """scancel signals every task. A node that shuts down signals only its own."""
+        if self._ending is None:
+            self._leaves_alone = True
+            self._end("stopped", f"A task got {signal_name}, as all do from scancel.")
+
+    def _on_crash(self, error: BaseException) -> None:
+        if isinstance(error, TrtdError):
+            self._end("refused", "It cannot serve.", *error.findings)
+        else:
+            self._end("failed", "A task has failed.", log.own_fault(error))
+
+    def _end(self, state: view.Ending, reason: str, *findings: Finding) -> None:
+        name = one_line(self._spec_path.stem)
+        self._ending = self._ending or job_folder.ending(name, state, reason, *findings)
+        self._stop.set()
+
+    async def _conclude(self) -> tuple[Ending, bool]:
+        """The ending that counts, and whether this task is the one to tell it."""
+        own, folder = self._ending, self._folder
+        assert own
+        if self._leaves_alone:
+            await _in_folder(lambda: folder.publish(job_folder.SIGNALLED, own, replace=True))
+            log.logger.info(f"Stopping on {self._node}. {own.reason}")
+            return own, False
+        await _in_folder(lambda: folder.publish(job_folder.ENDING, own))
+        first = await _in_folder(lambda: folder.read(job_folder.ENDING, Ending))
+        is_first = await _in_folder(lambda: folder.publish(".told", b""))
+        return first or own, is_first is not False
+
+
+async def _in_folder(work: Callable[[], T]) -> T | None:
+    """None if the folder is full, gone or hangs, none of which may hold up a stop or a restart."""
+    with contextlib.suppress(OSError, UnicodeError, asyncio.TimeoutError):
+        return await asyncio.wait_for(in_thread(work), _FOLDER_SECONDS)
+    return None
+
+
+def _death(node: str, ended: Exit, log_file: Path, step: policy.Next, deaths: int) -> Finding:
+    if ended.was_frozen:
+        how = "was frozen, and has been killed"
+    elif ended.code < 0:
+        how = f"was killed by signal {-ended.code}"
+    else:
+        how = f"exited with status {ended.code}"
+    restarts = step is policy.Next.RESTART
+    times = f", {deaths} times in a row" if deaths > 1 else ""
+    outcome = "It starts again" if restarts else "The job goes on without this node, if it can"
+    return Finding(
+        cause="member-died",
+        severity="warning" if restarts else "error",
+        where=node,
+        message=f"Its trtd {how}{times}. {outcome}.",
+        remedy=f"Its log is {log_file}.",
+    )
+
+
+def _unwritable(folder: JobFolder, node: str, error: OSError) -> Finding:
+    return Finding(
+        cause="folder-not-writable",
+        where=node,
+        message=f"The job's folder {folder.path} cannot be used: {error.strerror}.",
+        remedy=f"Set {folders.JOBS_VARIABLE} to a folder that all nodes can write, for both sbatch "
+        "and trtctl.",
+    )
