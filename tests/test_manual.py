@@ -17,9 +17,9 @@ PAGES = [CHECKOUT / "README.md", *sorted(CHECKOUT.glob("docs/*.md"))]
 REFERENCE = (CHECKOUT / "docs/reference.md").read_text(encoding="utf-8")
 LAYERS = [
     {"_findings", "_words", "_spec", "_model", "_plan", "_checks", "_gang", "_explain"},
-    {"_host", "_mesh", "_launch", "_health", "_collective"},
+    {"_host", "_mesh", "_launch", "_health", "_collective", "_reload"},
     {"_daemon"},
-    {"_demo"},
+    {"_demo", "_slurm"},
     {"_cli"},
 ]
 

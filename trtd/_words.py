@@ -22,6 +22,11 @@ def spans(numbers: Sequence[int]) -> str:
     return ",".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
 
 
+def printable(text: str) -> str:
+    """The name of a file or a process need not be UTF-8, and a message must be."""
+    return text.encode(errors="backslashreplace").decode()
+
+
 def one_line(text: str) -> str:
     """Text that cannot start a new line or steer a terminal."""
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)

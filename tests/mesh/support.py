@@ -34,7 +34,7 @@ class Member:
     def __init__(self, host, key, port, tasks):
         self.host = host
         self.events = []
-        self.mesh = Mesh(key, host, port, size=3, tasks=tasks, emit=self.events.append)
+        self.mesh = Mesh(key, host, port, tasks=tasks, emit=self.events.append)
 
     @property
     def received(self):

@@ -2,11 +2,12 @@
 
 import time
 
-from tests.simulation.job import Launch
+from tests.simulation.job import Launch, finding
 from trtd._gang import actions, events, node
 from trtd._gang.config import HEARTBEAT, Config
 from trtd._gang.memory import Memory
 from trtd._gang.messages import Terms
+from trtd._gang.pin import Edition
 from trtd._gang.view import Endpoints
 from trtd._plan.inventory import Gpu, Inventory
 
@@ -19,7 +20,8 @@ class Host:
     def __init__(self, world, name, gpus):
         self.name = name
         self.gpus = tuple(Gpu(id=f"GPU-{name}-{index}", index=index) for index in range(gpus))
-        self.revision = "first"
+        self.revision = "first"  # what its spec leads to
+        self.kept_revisions = ()  # whose files it has too
         self.condition = None  # a finding that a survey makes
         self.hidden_condition = None  # one that only preparing runs into
         self.refusal = None
@@ -126,8 +128,8 @@ class Daemon:
                 world.network.send(self, to, message)
             case actions.Remember(memory):
                 self._remember(memory)
-            case actions.Survey():
-                self._survey()
+            case actions.Survey(edition):
+                self._survey(edition)
             case actions.Dial(hosts):
                 self._clock.note(self.name, "> leads" if hosts else "> leads no more")
                 world.network.dial(self, hosts)
@@ -144,13 +146,20 @@ class Daemon:
                 elif host.launch:
                     host.launch.perform(action)
 
-    def _survey(self):
+    def _survey(self, pinned):
         host = self.host
-        findings = tuple(filter(None, [host.refusal, host.condition]))
-        inventory = Inventory(
-            gpus=host.gpus, shape=self._world.shape, revision=host.revision, findings=findings
+        edition = pinned or Edition(
+            key=host.revision, revision=host.revision, pins=self._world.pins
         )
-        event = events.Surveyed(inventory, (host.refusal,) if host.refusal else ())
+        is_there = edition.revision in (host.revision, *host.kept_revisions)
+        gone = None if is_there else finding("revision-changed")
+        inventory = Inventory(
+            gpus=host.gpus,
+            shape=self._world.shape,
+            revision=edition.revision,
+            findings=tuple(filter(None, [host.refusal, host.condition, gone])),
+        )
+        event = events.Surveyed(inventory, edition, (host.refusal,) if host.refusal else ())
         self._clock.after(self._world.survey_time, self._surveyed, event)
 
     def _surveyed(self, event):

@@ -38,7 +38,17 @@ def of_host(shape: Shape, needs: Needs, versions: Versions, python: str) -> Iter
 
 def across_hosts(inventories: Mapping[str, Inventory]) -> Iterator[Finding]:
     """Releases that differ often work together, so these only warn."""
-    for field, (cause, program) in _SHARED.items():
+    return _differing(inventories, _SHARED)
+
+
+def of_trtd(inventories: Mapping[str, Inventory]) -> Iterator[Finding]:
+    return _differing(inventories, {"trtd": ("trtd-version-mismatch", "trtd")})
+
+
+def _differing(
+    inventories: Mapping[str, Inventory], programs: Mapping[str, tuple[str, str]]
+) -> Iterator[Finding]:
+    for field, (cause, program) in programs.items():
         hosts: dict[str, list[str]] = {}
         for host, inventory in inventories.items():
             if (version := getattr(inventory.versions, field)) and not inventory.assumed_like:

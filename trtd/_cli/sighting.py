@@ -13,10 +13,9 @@ from trtd._cli import daemons
 from trtd._daemon import protocol
 from trtd._daemon.client import NoDaemonError
 from trtd._findings import Finding, TrtdError
-from trtd._host import locks, network, ports
-from trtd._host.survey import Surveyor, revision_of
+from trtd._host import edition, locks, network, ports
+from trtd._host.survey import Surveyor
 from trtd._mesh import keys
-from trtd._model.repository import model_of
 from trtd._plan.inventory import Inventory
 from trtd._plan.layout import merge, plan
 from trtd._plan.names import member_prefix
@@ -84,13 +83,13 @@ def _through(daemon: daemons.Daemon, spec: Spec, pins: Pins) -> Sighting:
 def _outdated(spec: Spec, seen: Mapping[str, Inventory]) -> Iterator[Finding]:
     revisions = {each.revision for each in seen.values() if each.revision}
     with contextlib.suppress(TrtdError):  # the model's own findings say so
-        if revisions and revision_of(spec, model_of(spec)) not in revisions:
+        if revisions and edition.read(spec).revision not in revisions:
             yield Finding(
                 cause="revision-changed",
                 severity="warning",
                 message="The model or the spec has changed since the daemons read them. The "
                 "hosts were checked against what they read.",
-                remedy="Restart trtd on every host to serve the new one, and check again.",
+                remedy="`trtctl reload` checks the new one on every host, and switches to it.",
             )
 
 

@@ -44,7 +44,9 @@ class Collective:
                 return Progress(released=True)
             if shell.supplies is None or (part and not part.is_over):
                 raise _refusal("It is not ready for a test, or is still in another.", shell.host)
-            part = self._part = Part(shell.spec, shell.host, shell.supplies, order, self._tasks)
+            part = self._part = Part(
+                shell.launch_spec, shell.host, shell.supplies, order, self._tasks
+            )
         return await part.obey(order)
 
     async def _lead(self, layout: Layout) -> None:

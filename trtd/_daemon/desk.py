@@ -11,6 +11,7 @@ import msgspec
 from trtd._collective.messages import Order, Progress
 from trtd._daemon import log, protocol
 from trtd._daemon.collective import Collective
+from trtd._daemon.reload import Reload
 from trtd._daemon.shell import Shell
 from trtd._findings import Finding, TrtdError
 from trtd._gang import events, node
@@ -18,6 +19,7 @@ from trtd._gang.incident import Incident
 from trtd._host.background import in_thread
 from trtd._host.tasks import Tasks
 from trtd._launch import faults, logs
+from trtd._reload import messages as reloading
 from trtd._spec.secrets import read_env_file, redact
 
 T = TypeVar("T")
@@ -31,6 +33,7 @@ class Desk:
         self._shell = shell
         self._readers = asyncio.Semaphore(_MAX_READERS)
         self._collective = Collective(shell, tasks, self._order)
+        self._reload = Reload(shell, tasks, self._ask)
 
     async def answer_user(self, data: bytes, trusted: bool) -> bytes:
         return await _or_refusal(self._answer_user(data, trusted))
@@ -64,17 +67,23 @@ class Desk:
         return await self._answer(request, question.trusted)
 
     async def _pass_on(self, host: str, request: protocol.Request, trusted: bool) -> bytes:
-        mesh = self._shell.mesh
         try:
-            if mesh is None or host not in self._shell.spec.hosts:
+            if host not in self._shell.spec.hosts:
                 raise OSError
-            name = self._shell.spec.name
-            question = protocol.question(request, host=host, deployment=name, trusted=trusted)
-            asking = mesh.ask(host, question)
-            return await asyncio.wait_for(asking, _PEER_SECONDS)
-        except (OSError, asyncio.TimeoutError) as error:
+            return await self._ask(host, request, _PEER_SECONDS, trusted=trusted)
+        except OSError as error:
             remedy = "Start it there. If it runs, check the network, or run this on that host."
             raise _refusal("host-absent", "Its trtd does not answer.", remedy, host) from error
+
+    async def _ask(
+        self, host: str, request: protocol.Request, seconds: float, *, trusted: bool = True
+    ) -> bytes:
+        name = self._shell.spec.name
+        question = protocol.question(request, host=host, deployment=name, trusted=trusted)
+        try:
+            return await asyncio.wait_for(self._shell.uplink.ask(host, question), seconds)
+        except asyncio.TimeoutError as error:
+            raise OSError from error
 
     async def _order(self, host: str, order: Order) -> Progress:
         if host == self._shell.host:
@@ -93,6 +102,8 @@ class Desk:
             self._collective.start()
         elif isinstance(request, protocol.GetCollective):
             body = list(filter(None, [self._collective.result()]))
+        elif isinstance(request, protocol.OfReload | reloading.Order):
+            body = await self._of_reload(request)
         else:
             body = await self._collective.obey(request)
         return msgspec.json.encode(protocol.Answer(body=msgspec.Raw(msgspec.json.encode(body))))
@@ -127,6 +138,18 @@ class Desk:
             case protocol.ClearQuarantine(ids):
                 shell.emit(events.QuarantineCleared(ids))
         return await shell.store.flush()
+
+    async def _of_reload(self, request: protocol.OfReload | reloading.Order) -> object:
+        match request:
+            case protocol.StartReload():
+                self._reload.start()
+                return None
+            case protocol.GetReload():
+                return list(filter(None, [self._reload.verdict()]))
+            case protocol.GetPin():
+                return list(filter(None, [self._shell.node.member.pin]))
+            case _:
+                return await self._reload.obey(request)
 
     async def _from_disk(self, read: Callable[[], Awaitable[T]]) -> T:
         """On a file system that hangs, each reading would keep a thread for good."""

@@ -7,6 +7,7 @@ import msgspec
 from trtd._collective.messages import Order
 from trtd._findings import Finding, TrtdError
 from trtd._gang.view import View
+from trtd._reload import messages as reloading
 
 T = TypeVar("T")
 VERSION = 1
@@ -76,12 +77,25 @@ class GetCollective(msgspec.Struct, frozen=True, tag="collective"):
     """Answered by a list, which holds the result once there is one."""
 
 
+class StartReload(msgspec.Struct, frozen=True, tag="start-reload"):
+    pass
+
+
+class GetReload(msgspec.Struct, frozen=True, tag="reload"):
+    """Answered by a list, which holds the verdict once there is one."""
+
+
+class GetPin(msgspec.Struct, frozen=True, tag="pin"):
+    """Answered by a list, which holds it if there is one."""
+
+
 OpenRequest = (
     GetStatus | GetIncidents | GetInventory | CanDoWithout | HasRanks
 )  # for any local user
 Change = Restart | Retry | SetDrained | ClearQuarantine
-UserRequest = OpenRequest | Change | GetLog | StartCollective | GetCollective
-Request = UserRequest | Order  # which carries a command, and so is only for holders of the key
+OfReload = StartReload | GetReload | GetPin
+UserRequest = OpenRequest | Change | GetLog | StartCollective | GetCollective | OfReload
+Request = UserRequest | Order | reloading.Order  # orders are only for holders of the key
 
 
 class Question(msgspec.Struct, frozen=True, kw_only=True):

@@ -28,11 +28,11 @@ from trtd._host.systemd import Notifier
 from trtd._host.tasks import Tasks
 from trtd._launch import keeper
 from trtd._mesh import keys
-from trtd._mesh.transport import Mesh
 from trtd._plan.names import SHARED_MEMORY, member_prefix
 from trtd._plan.ranks import own_address
 from trtd._spec.reader import read_spec
 from trtd._spec.schema import Spec
+from trtd._words import printable
 
 EXIT_STATUS = {"stopped": 0, "failed": 1, "refused": os.EX_CONFIG}
 _WATCHDOG_INTERVAL = 2.0
@@ -105,14 +105,14 @@ class _Daemon:
                 await asyncio.sleep(_RETRY_INTERVAL)
 
     def _read(self) -> _Setup:
-        if (text := _printable(str(self._spec_path))) != str(self._spec_path):
+        if (text := printable(str(self._spec_path))) != str(self._spec_path):
             message, remedy = "The spec's path is not UTF-8.", "Move it to another folder."
             raise TrtdError(
                 Finding(cause="spec-invalid", where=text, message=message, remedy=remedy)
             )
         spec = read_spec(self._spec_path)
         host = network.own_host(spec, self._chosen_host)
-        return _Setup(spec, host, keys.read(spec.key_file) if len(spec.hosts) > 1 else None)
+        return _Setup(spec, host, keys.read(spec.key_file) if spec.has_mesh else None)
 
     async def _start(self, setup: _Setup, stack: contextlib.AsyncExitStack) -> Shell:
         spec, host, tasks = setup.spec, setup.host, self._tasks
@@ -129,14 +129,9 @@ class _Daemon:
 
         shell = Shell(spec, host, store, tasks)
         desk, metrics, address = Desk(shell, tasks), Metrics(shell), own_address(spec, host)
-        if setup.key:
-            size = len(spec.hosts)
-            mesh = Mesh(
-                setup.key, address, spec.ports.mesh, size=size, tasks=tasks, emit=shell.emit
-            )
-            stack.push_async_callback(mesh.close)
-            shell.mesh = mesh
-            shell.conditions = lambda: tuple(filter(None, [mesh.listen(desk.answer_member)]))
+        shell.uplink.answer = desk.answer_member
+        stack.push_async_callback(shell.uplink.close)
+        await shell.uplink.use(spec, setup.key)
         socket_path = folders.make_socket_path(spec.path, host)
         await stack.enter_async_context(control.serve(socket_path, tasks, desk.answer_user))
         health = HealthServer(host, shell.view, metrics.text)
@@ -152,8 +147,7 @@ class _Daemon:
         self._told = view
         self._narrator.tell(view, time.monotonic())
         self._notifier.status(view.summary)
-        if view.state == "serving":
-            self._notifier.ready()
+        self._notifier.serving(view.state == "serving")
 
     async def _feed_watchdog(self) -> None:
         period = int(os.environ.get("WATCHDOG_USEC", "0")) / 1e6
@@ -177,23 +171,19 @@ class _Daemon:
 
     def _record(self, outcome: Outcome) -> None:
         """So that `trtctl status` can say why no daemon runs."""
-        path = folders.deployment_state(self._spec_path) / records.EXIT_FILE
+        path = folders.exit_folder(self._spec_path, self._chosen_host) / records.EXIT_FILE
         if outcome.state == "stopped":
             path.unlink(missing_ok=True)
             return
         record = records.ExitRecord(
             version=1,
-            deployment=_printable(self._spec_path.stem),
-            spec=_printable(str(self._spec_path)),
+            deployment=printable(self._spec_path.stem),
+            spec=printable(str(self._spec_path)),
             at=time.time(),
             state=outcome.state,
             findings=outcome.findings,
         )
         records.write(path, record, 0o644)
-
-
-def _printable(name: str) -> str:
-    return name.encode(errors="backslashreplace").decode()
 
 
 def _raise_limits() -> None:

@@ -5,22 +5,27 @@ import collections
 import os
 import time
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 
 import msgspec
 
 from trtd._daemon.gpu_guard import GpuGuard
 from trtd._daemon.protocol import Status
+from trtd._daemon.shelf import Shelf
 from trtd._daemon.store import Store
+from trtd._daemon.uplink import Uplink
 from trtd._findings import Finding, errors
 from trtd._gang import actions, events, member, node
-from trtd._gang.config import HEARTBEAT, Config
+from trtd._gang.config import HEARTBEAT, Config, endpoints_of
 from trtd._gang.messages import Outcome
+from trtd._gang.pin import Edition
 from trtd._gang.view import View
-from trtd._host.survey import Supplies, Surveyor
+from trtd._host import edition as editions
+from trtd._host.edition import Reading
+from trtd._host.survey import Supplies
 from trtd._host.tasks import Tasks
 from trtd._launch.launch import Launch
 from trtd._launch.site import Site
-from trtd._mesh.transport import Mesh
 from trtd._model import overlay
 from trtd._plan.inventory import Inventory
 from trtd._spec.schema import Spec
@@ -31,10 +36,10 @@ class Shell:
         self.spec = spec
         self.host = host
         self.store = store
-        self.mesh: Mesh | None = None
+        self.uplink = Uplink(host, tasks, self.emit)
+        self.shelf = Shelf(host)
         self.launch: Launch | None = None
         self.secrets: Mapping[str, str] = {}
-        self.conditions: Callable[[], tuple[Finding, ...]] = tuple
         self.observers: list[Callable[[], None]] = []  # called after each change
         self.outcome: asyncio.Future[Outcome] = asyncio.get_running_loop().create_future()
 
@@ -43,7 +48,6 @@ class Shell:
         self.node = node.start(config.at(time.time(), now), store.memory, now)
         self._tasks = tasks
         self._queue: collections.deque[events.Event] = collections.deque()
-        self._surveyor = Surveyor(spec, host)
         self._surveying = asyncio.Lock()
         self.supplies: Supplies | None = None
         self._warnings: dict[str, tuple[Finding, ...]] = {}
@@ -56,6 +60,24 @@ class Shell:
         self._tasks.start(self.store.keep(self.warn))
         self._tasks.start(self._tick())
 
+    @property
+    def launch_spec(self) -> Spec:
+        if self.supplies is None:
+            return self.spec
+        return editions.for_launch(self.spec, self.supplies.reading, self.host)
+
+    def reading_in_use(self) -> Reading | None:
+        if pinned := self.node.member.pinned:
+            return self.shelf.get(pinned.key)
+        supplies = self.launch.site.supplies if self.launch else self.supplies
+        return supplies.reading if supplies else None
+
+    def adopt(self, spec: Spec) -> None:
+        self.spec = spec
+        self._configure()
+        if self.launch is None:
+            self._tasks.start(self._survey(self.node.member.pinned))
+
     def view(self) -> View:
         return node.status(self.node, time.monotonic())
 
@@ -65,7 +87,7 @@ class Shell:
 
     async def inventory(self) -> Inventory | None:
         if self.launch is None:
-            await self._survey()
+            await self._survey(self.node.member.pinned)
         return member.report(self.node.member, self.node.config).inventory
 
     def emit(self, event: events.Event) -> None:
@@ -92,12 +114,12 @@ class Shell:
 
     def _perform(self, action: actions.Action) -> None:
         match action:
-            case actions.Send(host, message) if self.mesh:
-                self.mesh.send(host, message)
-            case actions.Dial(hosts) if self.mesh:
-                self.mesh.dial(hosts)
-            case actions.Survey():
-                self._tasks.start(self._survey())
+            case actions.Send(host, message):
+                self.uplink.send(host, message)
+            case actions.Dial(hosts):
+                self.uplink.dial(hosts)
+            case actions.Survey(pinned):
+                self._tasks.start(self._survey(pinned))
             case actions.Prepare():
                 self._prepare(action)
             case actions.Remember(memory):
@@ -110,7 +132,7 @@ class Shell:
     def _prepare(self, action: actions.Prepare) -> None:
         assert self.supplies  # a host without them reports an error, and so is in no plan
         site = Site(
-            spec=self.spec,
+            spec=self.launch_spec,
             host=self.host,
             generation=action.generation,
             layout=action.layout,
@@ -136,16 +158,26 @@ class Shell:
             self.emit(events.Tick(time.time()))
             await asyncio.sleep(HEARTBEAT)
 
-    async def _survey(self) -> None:
+    async def _survey(self, pinned: Edition | None) -> None:
         async with self._surveying:
-            survey = await self._surveyor.survey(self.conditions())
+            survey, edition = await self.shelf.survey(self.spec, pinned, self.uplink.listen())
         if survey.supplies and not errors(survey.inventory.findings):
             self.supplies = survey.supplies
             self.secrets = {**self.secrets, **survey.supplies.secrets}
+            self._configure()
         if self.spec.hosts[self.host].declared_gpus is None:
             barred = {each.id for each in self.node.member.memory.quarantine}
             self._gpu_guard.watch(tuple(g for g in survey.inventory.gpus if g.id not in barred))
-        self.emit(events.Surveyed(survey.inventory, survey.refusal))
+        self.emit(events.Surveyed(survey.inventory, edition, survey.refusal))
+
+    def _configure(self) -> None:
+        """The endpoints are those of the revision in use, whatever the spec says by now."""
+        old = self.node.config
+        spec = self.launch.site.spec if self.launch else self.launch_spec
+        new = Config.of(self.spec, self.host, incarnation=old.incarnation, pid=old.pid)
+        new = replace(new, endpoints=endpoints_of(spec, self.host), epoch=old.epoch)
+        if new != old:
+            self.emit(events.Reconfigured(new))
 
 
 def _logs_lost(folder: str, error: OSError) -> Finding:

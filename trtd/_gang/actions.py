@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from trtd._gang.memory import Memory
 from trtd._gang.messages import Message, Outcome
+from trtd._gang.pin import Edition
 from trtd._plan.layout import Layout
 from trtd._plan.names import Generation
 
@@ -24,6 +25,8 @@ class Dial:
 @dataclass(frozen=True)
 class Survey:
     """Answered by Surveyed."""
+
+    edition: Edition | None  # None: the model's files as they are now
 
 
 @dataclass(frozen=True)

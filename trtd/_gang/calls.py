@@ -4,7 +4,8 @@ from trtd._gang import head as heads
 from trtd._gang import incident
 from trtd._gang.config import Config
 from trtd._gang.head import Head, Phase
-from trtd._gang.messages import Assignment, Call, Step
+from trtd._gang.messages import Assignment, Call, Report, Step
+from trtd._gang.pin import Pin
 from trtd._gang.view import View
 
 _STEPS: dict[Phase, Step] = {
@@ -30,6 +31,7 @@ def call(head: Head, config: Config, host: str, view: View | None = None, view_i
         view_id=view_id,
         mark=mark,
         incident=head.incident if heard.report.mark < mark else None,
+        pin=_pin_for(head, config, heard.report),
     )
 
 
@@ -40,6 +42,13 @@ def farewell(head: Head, config: Config) -> Call:
         mark=incident.mark(head.incident),
         incident=head.incident,
     )
+
+
+def _pin_for(head: Head, config: Config, report: Report) -> Pin | None:
+    """A head that leaves keeps it, or it would outlive a stop of all members."""
+    own = head.roster.heard.get(config.host)
+    is_leaving = own is not None and own.report.leaving
+    return None if is_leaving or report.pin == head.roster.pin else head.roster.pin
 
 
 def _assignment(head: Head, host: str) -> Assignment | None:

@@ -35,26 +35,22 @@ class Config:
     timeouts: Timeouts
     restarts: Restarts
     endpoints: Endpoints  # if this host is the head
+    gives_up: bool = False  # when the budget is spent, since a Slurm job pays for its nodes
     epoch: float = 0.0  # Unix time minus the machines' own
 
     @classmethod
     def of(cls, spec: Spec, host: str, *, incarnation: int, pid: int) -> "Config":
-        address = listen_address(spec, host)
-        name = host if address == ALL_ADDRESSES else address
         return cls(
             host=host,
             incarnation=incarnation,
             pid=pid,
             hosts=tuple(spec.hosts),
             pins=Pins(spec.head, spec.ranks_per_host),
-            terms=_terms(spec),
+            terms=terms_of(spec),
             timeouts=spec.timeouts,
             restarts=spec.restarts,
-            endpoints=Endpoints(
-                http=f"{name}:{spec.ports.http}",
-                grpc=f"{name}:{spec.ports.grpc}",
-                metrics=f"{name}:{spec.ports.metrics}",
-            ),
+            gives_up=spec.job is not None,
+            endpoints=endpoints_of(spec, host),
         )
 
     def at(self, unix_time: float, now: float) -> "Config":
@@ -65,7 +61,17 @@ class Config:
         return self.hosts.index(self.host)
 
 
-def _terms(spec: Spec) -> Terms:
+def endpoints_of(spec: Spec, host: str) -> Endpoints:
+    address = listen_address(spec, host)
+    name = host if address == ALL_ADDRESSES else address
+    return Endpoints(
+        http=f"{name}:{spec.ports.http}",
+        grpc=f"{name}:{spec.ports.grpc}",
+        metrics=f"{name}:{spec.ports.metrics}",
+    )
+
+
+def terms_of(spec: Spec) -> Terms:
     pins = {"head": spec.head, "ranks_per_host": spec.ranks_per_host}
     pinned = "".join(f", {key} {value}" for key, value in pins.items() if value)
     hosts = fold(spec.hosts)

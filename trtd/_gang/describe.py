@@ -1,9 +1,11 @@
 """A daemon's state as a view, with one sentence on what it is doing or waiting for."""
 
+import os
 from collections.abc import Iterator, Mapping
 
 import msgspec
 
+from trtd._checks import versions
 from trtd._findings import Finding, by_importance, errors
 from trtd._gang import founding, incident
 from trtd._gang import gang as gangs
@@ -12,6 +14,7 @@ from trtd._gang.head import Head, Phase, holdings
 from trtd._gang.incident import Incident
 from trtd._gang.member import Member
 from trtd._gang.messages import Outcome, Report
+from trtd._gang.pin import Pin
 from trtd._gang.view import (
     Endpoints,
     GpuView,
@@ -24,12 +27,12 @@ from trtd._gang.view import (
 )
 from trtd._plan.layout import Seat, merge
 from trtd._spec.hostlist import fold
-from trtd._words import count
+from trtd._words import count, printable
 
 
 def describe(head: Head, config: Config, now: float) -> View:
     answering = head.roster.answering(config, now)
-    gang, last = head.gang, head.incident
+    gang, last, pin = head.gang, head.incident, head.roster.pin
     seats = {seat.host: seat for seat in gang.layout.seats} if gang else {}
     pids = {rank: pid for each in holdings(head).values() for rank, pid in each.pids}
 
@@ -38,7 +41,7 @@ def describe(head: Head, config: Config, now: float) -> View:
         # That the hosts present have too few GPUs is no news while others are awaited.
         planning = tuple(finding for finding in planning if finding.where)
     own = merge({host: _own_findings(report) for host, report in answering.items()})
-    others = (*head.roster.absences(config, now), *own)
+    others = (*head.roster.absences(config, now), *own, *_other_releases(answering))
     if head.outcome:
         state: State = head.outcome.state
         summary = outcome_sentence(head.outcome)
@@ -56,13 +59,15 @@ def describe(head: Head, config: Config, now: float) -> View:
         endpoints=config.endpoints if gang else Endpoints(),
         parallelism=str(gang.layout.shape) if gang else None,
         gpus_per_node=gang.layout.gpus_per_node if gang else None,
+        revision=pin.edition.revision if pin else None,
+        repository=printable(os.fsdecode(pin.edition.source.repository)) if pin else None,
         ranks=tuple(
             RankView(rank=rank, host=host, pid=pids.get(rank))
             for host, seat in seats.items()
             for rank in seat.ranks
         ),
         members=tuple(_member(host, config, answering.get(host), seats) for host in config.hosts),
-        findings=by_importance([*_failures(last), *planning, *others]),
+        findings=by_importance([*_failures(last), *_of_reload(pin), *planning, *others]),
         last_incident=_incident_view(last),
         failures=last.streak if last and not last.settled else 0,
         retry_at=None if head.retry_at is None else round(head.retry_at + config.epoch, 1),
@@ -115,6 +120,16 @@ def _failures(last: Incident | None) -> tuple[Finding, ...]:
     if last is None or last.recovered_by is not None:
         return ()
     return last.first_error, last.fault.finding
+
+
+def _of_reload(pin: Pin | None) -> Iterator[Finding]:
+    return (finding.as_warning() for finding in (pin.findings if pin else ()))
+
+
+def _other_releases(answering: Mapping[str, Report]) -> Iterator[Finding]:
+    """Not left to the plan, since a spare may join with another trtd at any time."""
+    reports = answering.items()
+    return versions.of_trtd({host: each.inventory for host, each in reports if each.inventory})
 
 
 def _own_findings(report: Report) -> Iterator[Finding]:

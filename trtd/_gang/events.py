@@ -3,8 +3,10 @@
 from dataclasses import dataclass
 
 from trtd._findings import Finding
+from trtd._gang.config import Config
 from trtd._gang.incident import Weight
 from trtd._gang.messages import Message, Step
+from trtd._gang.pin import Edition, Pin
 from trtd._plan.inventory import Gpu, Inventory
 from trtd._plan.names import Generation
 
@@ -29,6 +31,18 @@ class RestartAsked:
 @dataclass(frozen=True)
 class RetryAsked:
     pass
+
+
+@dataclass(frozen=True)
+class Reconfigured:
+    """A reload has changed the hosts or the timeouts, say."""
+
+    config: Config
+
+
+@dataclass(frozen=True)
+class Pinned:
+    pin: Pin
 
 
 @dataclass(frozen=True)
@@ -68,6 +82,7 @@ class LinkChanged:
 @dataclass(frozen=True)
 class Surveyed:
     inventory: Inventory
+    edition: Edition  # what it was taken for
     refusal: tuple[Finding, ...] = ()  # what was read and is wrong, so that waiting cannot help
 
 
@@ -144,6 +159,6 @@ GrantEvent = (
     | Faulted
     | Released
 )
-HostEvent = StopAsked | DrainAsked | Surveyed | GpuFailed | QuarantineCleared | Warned
+HostEvent = StopAsked | DrainAsked | Pinned | Surveyed | GpuFailed | QuarantineCleared | Warned
 HeadEvent = RestartAsked | RetryAsked | LinkChanged | MpiDaemonWanted
-Event = Tick | Received | GrantEvent | HostEvent | HeadEvent
+Event = Tick | Received | Reconfigured | GrantEvent | HostEvent | HeadEvent

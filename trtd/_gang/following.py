@@ -4,9 +4,11 @@ from dataclasses import replace
 
 import msgspec
 
+from trtd._findings import errors
 from trtd._gang import actions, incident
 from trtd._gang import grant as grants
 from trtd._gang import member as members
+from trtd._gang import pin as pins
 from trtd._gang import stock as stocks
 from trtd._gang.config import SILENCE, Config
 from trtd._gang.grant import Grant
@@ -48,7 +50,7 @@ def on_call(
         return _on_assignment(member, config, call.assignment)
     if member.fault and member.grant is None and not call.standing.progress:
         member = replace(member, fault=None)  # the head has nothing launched, so it has judged it
-    return members.release(member)
+    return members.release(member) if member.grant else members.survey_if_outdated(member, now)
 
 
 def on_tick(member: Member, config: Config, now: float) -> Result:
@@ -67,6 +69,8 @@ def on_tick(member: Member, config: Config, now: float) -> Result:
 
 
 def _learn(member: Member, caller: str, call: Call, now: float) -> Member:
+    if call.pin:
+        member = replace(member, pin=pins.newer(member.pin, call.pin))
     if call.incident:
         member = member.remembering(incident=incident.newer(member.memory.incident, call.incident))
     # A spare counts generations too, since spares may be all that is left to found the next.
@@ -101,10 +105,11 @@ def _on_claim(member: Member, config: Config, assignment: Assignment) -> Result:
     # A report with this number and no holding tells the head that the claim was turned down.
     member = member.remembering(highest_generation=generation.number)
     offer = member.offer
-    if member.outcome or member.memory.drained or not member.stock.fresh or offer is None:
+    if member.outcome or member.memory.drained or not member.is_fresh or offer is None:
         return member, []
     wanted = {gpu.id for gpu in layout.seat(config.host).gpus}
-    if offer.revision != layout.revision or not wanted <= {gpu.id for gpu in offer.gpus}:
+    is_fit = offer.revision == layout.revision and not errors(offer.findings)
+    if not is_fit or not wanted <= {gpu.id for gpu in offer.gpus}:
         return member, []
     grant = Grant(Holding(generation=generation, stage="preparing"), layout)
     return replace(member, grant=grant, fault=None), [actions.Prepare(generation, layout)]

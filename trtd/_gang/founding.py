@@ -2,12 +2,14 @@
 
 from dataclasses import replace
 
+from trtd._findings import Finding, by_importance
 from trtd._gang import gang as gangs
 from trtd._gang import head as heads
-from trtd._gang import incident
+from trtd._gang import incident, trial
 from trtd._gang.config import CLAIM_TIMEOUT, SILENCE, Config
 from trtd._gang.gang import Gang
 from trtd._gang.head import Head, Phase
+from trtd._gang.incident import Incident
 from trtd._gang.messages import Missed, Outcome, Resignation
 from trtd._plan.layout import Layout, plan
 from trtd._plan.names import Generation
@@ -17,12 +19,13 @@ def gather(head: Head, config: Config, now: float, *, heartbeat: bool) -> Head:
     own = head.roster.heard.get(config.host)
     if own and own.report.leaving:
         return heads.resign(head, Resignation(), now)
+    head = trial.judged(head, config, now)
     complete = all(head.roster.is_accounted_for(host, config, now) for host in head.expected)
     if not heartbeat and not complete:
         return head  # planning anew for each of hundreds of arrivals would take quadratic time
 
     inventories = head.roster.inventories(config, now)
-    planned = plan(inventories, config.pins)
+    planned = plan(inventories, head.roster.placement(config))
     layout = planned.layout
     stranded = layout is None and (complete or now - head.since >= config.timeouts.gather)
     head = replace(head, plan=planned, stranded=stranded, retry_at=None)
@@ -42,7 +45,10 @@ def gather(head: Head, config: Config, now: float, *, heartbeat: bool) -> Head:
     if gathered and layout.head != config.host:
         will = Resignation(successor=layout.head, present=tuple(inventories))
         return heads.resign(head, will, now)
-    if (retry_at := _backoff_end(head, config, layout.revision)) > now:
+    last = _last_failure(head, layout.revision)
+    if last and config.gives_up and incident.is_spent(last, config.restarts):
+        return heads.ending(head, Outcome("failed", _spent(last)), now)
+    if last and (retry_at := _backoff_end(head, config, last)) > now:
         return replace(head, retry_at=retry_at)
     return _found(head, layout, config, now) if gathered else head
 
@@ -79,9 +85,13 @@ def all_granted(head: Head) -> bool:
 
 def _found(head: Head, layout: Layout, config: Config, now: float) -> Head:
     highest = max(head.roster.highest_generation(), incident.mark(head.incident).number)
+    pin = head.roster.pin
+    edition = pin.edition if pin else head.roster.heard[config.host].report.edition
+    assert edition  # a head has ranks, so it has been surveyed
     gang = Gang(
         Generation(highest + 1, config.host, config.incarnation),
         layout,
+        edition,
         {host: head.roster.heard[host].incarnation for host in layout.hosts},
     )
     return heads.enter(replace(head, gang=gang), Phase.CLAIMING, now)
@@ -112,15 +122,30 @@ def _with_lost_head(head: Head, missed: Missed, layout: Layout, config: Config, 
 def _is_hopeless(head: Head) -> bool:
     """A deployment that has served, or whose GPUs may be mended, waits instead."""
     reports = (each.report for each in head.roster.heard.values())
-    if any(report.has_served or report.quarantine for report in reports):
+    if head.roster.pin or any(report.has_served or report.quarantine for report in reports):
         return False
     return head.plan.hopeless and all(f.cause != "gpu-hardware-fault" for f in head.plan.findings)
 
 
-def _backoff_end(head: Head, config: Config, revision: str) -> float:
-    last = head.incident
+def _last_failure(head: Head, revision: str) -> Incident | None:
+    """Unless another edition has taken the place of the one that failed."""
+    last, pin = head.incident, head.roster.pin
     if last is None or last.revision != revision:
-        return float("-inf")
+        return None
+    is_changed = pin and (pin.on_trial or pin.findings) and last.generation.number <= pin.after
+    return None if is_changed else last
+
+
+def _spent(last: Incident) -> tuple[Finding, ...]:
+    spent = Finding(
+        cause="restart-budget-spent",
+        message=f"The model has failed {last.streak} times in a row, which spends the budget.",
+        remedy="Mend the first error, and submit the job again.",
+    )
+    return by_importance([last.first_error, last.fault.finding, spent])
+
+
+def _backoff_end(head: Head, config: Config, last: Incident) -> float:
     # The time of the failure may be another host's, so it can only shorten the wait.
     failed_at = min(last.timeline[-1].at - config.epoch, head.since)
     return failed_at + incident.backoff(last, config.restarts)

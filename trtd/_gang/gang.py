@@ -8,6 +8,7 @@ from trtd._gang import incident
 from trtd._gang.config import SILENCE, Config
 from trtd._gang.incident import Fault, Weight
 from trtd._gang.messages import Holding
+from trtd._gang.pin import Edition
 from trtd._gang.roster import Heard, Roster
 from trtd._plan.layout import Layout
 from trtd._plan.names import Generation
@@ -17,6 +18,7 @@ from trtd._plan.names import Generation
 class Gang:
     generation: Generation
     layout: Layout
+    edition: Edition
     incarnations: Mapping[str, int]  # of the members that were asked for their GPUs
     launched: bool = False
     commands: Mapping[str, str] = field(default_factory=dict)  # of MPI's daemons

@@ -59,7 +59,7 @@ def holdings(head: Head) -> dict[str, Holding]:
 def could_do_without(head: Head, config: Config, hosts: list[str], now: float) -> bool:
     prospects = head.roster.prospects(config, now)
     others = {host: each for host, each in prospects.items() if host not in hosts}
-    return plan(others, config.pins).layout is not None
+    return plan(others, head.roster.placement(config)).layout is not None
 
 
 def with_command(head: Head, generation: Generation, host: str, command: str) -> Head:

@@ -7,6 +7,7 @@ import msgspec
 from trtd._gang import events, incident
 from trtd._gang import grant as grants
 from trtd._gang import member as members
+from trtd._gang import pin as pins
 from trtd._gang import stock as stocks
 from trtd._gang.config import DRAIN_MARGIN, SILENCE, Config
 from trtd._gang.incident import Fault, Weight
@@ -18,11 +19,12 @@ from trtd._gang.messages import Outcome
 def on_tick(member: Member, config: Config, now: float) -> Result:
     if member.grant:
         member = replace(member, grant=grants.with_pulse(member.grant, config, now))
+    member = _refusing(member, config, now)
     if now >= member.leave_by:
         return members.release(member)
     serving = member.view is not None and member.view.state == "serving"
     interval = stocks.SURVEY_INTERVAL_WHILE_SERVING if serving else stocks.SURVEY_INTERVAL
-    return _survey(member, now, interval)
+    return members.survey(member, now, interval)
 
 
 def on_host_event(member: Member, config: Config, event: events.HostEvent, now: float) -> Result:
@@ -33,14 +35,19 @@ def on_host_event(member: Member, config: Config, event: events.HostEvent, now: 
             member = members.leaving(member, Outcome("stopped"), leave_by)
             return (member, []) if member.launched else members.release(member)
         case events.Surveyed():
-            return _on_surveyed(member, event, now), []
+            # With a grant, it may have taken this member's own locks for a stranger's.
+            stock = stocks.surveyed(member.stock, None if member.grant else event, now)
+            member = _refusing(replace(member, stock=stock), config, now)
+            return members.survey_if_outdated(member, now)
+        case events.Pinned(pin):
+            return members.survey(replace(member, pin=pins.newer(member.pin, pin)), now)
         case events.DrainAsked(drained):
             return member.remembering(drained=drained), []
         case events.GpuFailed():
             return _on_gpu_failed(member, config, event, now), []
         case events.QuarantineCleared(ids):
             kept = tuple(each for each in member.memory.quarantine if each.id not in ids)
-            return _survey(member.remembering(quarantine=kept), now)
+            return members.survey(member.remembering(quarantine=kept), now)
         case events.Warned(warnings):
             return replace(member, warnings=warnings), []
 
@@ -52,7 +59,7 @@ def on_grant_event(member: Member, config: Config, event: events.GrantEvent, now
     match event:
         case events.Released():
             member = replace(member, grant=None, stock=replace(member.stock, fresh=False))
-            return _survey(member.remembering(running=None), now)
+            return members.survey(member.remembering(running=None), now)
         case events.NotPrepared(findings=findings):
             stock = stocks.set_back(member.stock, findings, now)
             return members.release(replace(member, stock=stock))
@@ -76,19 +83,13 @@ def on_grant_event(member: Member, config: Config, event: events.GrantEvent, now
     return replace(member, grant=grant), []
 
 
-def _survey(member: Member, now: float, interval: float = 0.0) -> Result:
-    if member.grant or member.outcome:
-        return member, []
-    stock, todo = stocks.survey(member.stock, interval, now)
-    return replace(member, stock=stock), todo
-
-
-def _on_surveyed(member: Member, event: events.Surveyed, now: float) -> Member:
-    if member.grant:  # it may have taken this member's own locks for a stranger's
-        return replace(member, stock=stocks.surveyed(member.stock, None, now))
-    if event.refusal and not member.has_served:
-        member = members.leaving(member, Outcome("refused", event.refusal), now)
-    return replace(member, stock=stocks.surveyed(member.stock, event.inventory, now))
+def _refusing(member: Member, config: Config, now: float) -> Member:
+    if not member.stock.refusal or member.has_served or member.pin:
+        return member
+    # It may have started in the middle of an update, and the others may know a whole revision.
+    if len(config.hosts) > 1 and now - member.started_at < SILENCE:
+        return member
+    return members.leaving(member, Outcome("refused", member.stock.refusal), now)
 
 
 def _on_gpu_failed(member: Member, config: Config, event: events.GpuFailed, now: float) -> Member:

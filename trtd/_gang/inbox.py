@@ -33,6 +33,8 @@ class Stranger:
 class Inbox:
     latest: Mapping[str, Latest] = field(default_factory=dict)
     strangers: Mapping[str, Stranger] = field(default_factory=dict)
+    former_terms: Terms | None = None
+    changed_at: float = 0.0
 
 
 def admit(inbox: Inbox, message: Message, now: float) -> Inbox | None:
@@ -47,7 +49,16 @@ def admit(inbox: Inbox, message: Message, now: float) -> Inbox | None:
     call = message.sequence if is_call else latest.call
     report = latest.report if is_call else message.sequence
     latest = Latest(latest.incarnation, now, call, report)
-    return Inbox({**inbox.latest, message.sender: latest}, inbox.strangers)
+    return replace(inbox, latest={**inbox.latest, message.sender: latest})
+
+
+def after_change(inbox: Inbox, former: Terms, now: float) -> Inbox:
+    return Inbox(inbox.latest, former_terms=former, changed_at=now)
+
+
+def is_lagging(inbox: Inbox, message: Message, now: float) -> bool:
+    """Members take up a reload's host list a moment apart."""
+    return message.terms == inbox.former_terms and now - inbox.changed_at < SILENCE
 
 
 def with_stranger(inbox: Inbox, host: str, finding: Finding, now: float) -> Inbox:
@@ -71,5 +82,5 @@ def disagreement(ours: Terms, theirs: Terms) -> Finding:
         cause="host-list-mismatch",
         severity="warning",
         message=f"The host lists differ: it has {theirs.text}, and this member has {ours.text}.",
-        remedy="Give every host the same spec and hostfile, and restart trtd where they changed.",
+        remedy="Give every host the same spec and hostfile, then run `trtctl reload`.",
     )

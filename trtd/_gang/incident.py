@@ -117,7 +117,7 @@ def weightiest(faults: Iterable[Fault | None]) -> Fault | None:
 
 
 def host_lost(generation: Generation, host: str, message: str, at: float) -> Fault:
-    remedy = "Check that host, the network, and its trtd's journal."
+    remedy = "Check that host, the network, and its trtd's log."
     finding = Finding(cause="host-lost", where=host, message=message, remedy=remedy)
     return Fault(generation=generation, finding=finding, weight=Weight.LOST, at=at, host=host)
 
@@ -142,6 +142,10 @@ def record(
         edition=edition,
         after=after,
     )
+
+
+def is_spent(incident: Incident, restarts: Restarts) -> bool:
+    return incident.streak > restarts.budget and incident.when("launched") is None
 
 
 def backoff(incident: Incident, restarts: Restarts) -> float:

@@ -16,6 +16,7 @@ from trtd._gang.grant import Grant
 from trtd._gang.incident import Fault, Mark
 from trtd._gang.memory import Memory
 from trtd._gang.messages import Missed, Outcome, Report, Standing
+from trtd._gang.pin import Edition, Pin
 from trtd._gang.stock import Stock
 from trtd._gang.view import View
 from trtd._plan.inventory import Inventory
@@ -40,6 +41,8 @@ class Member:
     view: View | None = None
     view_id: int = 0
     has_served: bool = False
+    pin: Pin | None = None
+    started_at: float = 0.0
 
     stock: Stock = field(default_factory=Stock)
     grant: Grant | None = None
@@ -59,6 +62,14 @@ class Member:
         return self.stock.inventory
 
     @property
+    def pinned(self) -> Edition | None:
+        return self.pin.edition if self.pin else None
+
+    @property
+    def is_fresh(self) -> bool:
+        return self.stock.fresh and stocks.is_for(self.stock, self.pinned)
+
+    @property
     def offer(self) -> Inventory | None:
         return stocks.offer(self.stock, self.memory.quarantine)
 
@@ -71,18 +82,20 @@ Result = tuple[Member, list[actions.HostAction]]
 
 def start(memory: Memory, config: Config, now: float) -> Member:
     message = "Its trtd ended without stopping the ranks: it was killed, or the host went down."
-    member = with_lost_host(Member(memory=memory), config.host, message, config, now)
+    member = with_lost_host(
+        Member(memory=memory, started_at=now), config.host, message, config, now
+    )
     return member.remembering(running=None)
 
 
 def report(member: Member, config: Config) -> Report:
     memory, leader = member.memory, member.leader
-    mark = incident.mark(memory.incident)
+    mark, edition = incident.mark(memory.incident), member.stock.edition
     return Report(
         following=leader.host if leader else None,
         pid=config.pid,
         inventory=member.offer,
-        fresh=member.stock.fresh,
+        fresh=member.is_fresh,
         highest_generation=memory.highest_generation,
         holding=member.grant.holding if member.grant else None,
         last_launched=member.last_launched,
@@ -96,6 +109,9 @@ def report(member: Member, config: Config) -> Report:
         view_id=member.view_id,
         mark=mark,
         incident=memory.incident if leader and mark > leader.mark else None,
+        pin=None if member.outcome else member.pin,
+        edition_key=edition.key if edition else "",
+        edition=edition if leader and leader.host == config.host else None,
     )
 
 
@@ -114,6 +130,17 @@ def with_lost_host(member: Member, host: str, message: str, config: Config, now:
         noticed=now + config.epoch,
     )
     return member.remembering(incident=account)
+
+
+def survey(member: Member, now: float, interval: float = 0.0) -> Result:
+    if member.grant or member.outcome:
+        return member, []
+    stock, todo = stocks.survey(member.stock, member.pinned, interval, now)
+    return replace(member, stock=stock), todo
+
+
+def survey_if_outdated(member: Member, now: float) -> Result:
+    return (member, []) if stocks.is_for(member.stock, member.pinned) else survey(member, now)
 
 
 def release(member: Member) -> Result:

@@ -11,6 +11,7 @@ import msgspec
 from trtd._findings import Finding
 from trtd._gang.incident import Fault, Incident, Mark
 from trtd._gang.memory import Quarantined
+from trtd._gang.pin import Edition, Pin
 from trtd._gang.view import Ending, View
 from trtd._plan.inventory import Inventory
 from trtd._plan.layout import Layout
@@ -65,6 +66,7 @@ class Call(msgspec.Struct, frozen=True, kw_only=True, tag="call"):
     view_id: int = 0
     mark: Mark = Mark()
     incident: Incident | None = None  # likewise
+    pin: Pin | None = None  # likewise
 
 
 class Holding(msgspec.Struct, frozen=True, kw_only=True):
@@ -103,6 +105,9 @@ class Report(msgspec.Struct, frozen=True, kw_only=True, tag="report"):
     view_id: int = 0
     mark: Mark = Mark()
     incident: Incident | None = None  # only if the head lacks it
+    pin: Pin | None = None  # not from one that leaves, or it would outlive a stop of all
+    edition_key: str = ""  # what the inventory was taken for, if not for its revision alone
+    edition: Edition | None = None  # all of it, for a head from its own member
 
 
 class Message(msgspec.Struct, frozen=True, kw_only=True):

@@ -80,6 +80,11 @@ def could_do_without(node: Node, host: str) -> bool:
     return node.head is not None and heads.could_do_without(node.head, node.config, [host], now)
 
 
+def _news(head: Head) -> tuple[object, ...]:
+    """What members hear of at once, and not at the next heartbeat."""
+    return head.phase, head.ready, head.roster.pin
+
+
 def _patience(config: Config) -> float:
     return _PATIENCE + _PATIENCE_PER_PLACE * config.place if config.place else 0.0
 
@@ -106,7 +111,8 @@ class _Turn:
         self._on_event(event)
         self._deliver_to_self()
 
-        if (before.head is None) != (self.node.head is None):
+        has_new_hosts = self.node.head and before.config.hosts != self.config.hosts
+        if has_new_hosts or (before.head is None) != (self.node.head is None):
             others = tuple(host for host in self.config.hosts if host != self.config.host)
             self.todo.append(actions.Dial(others if self.node.head else ()))
         member = self.node.member
@@ -122,6 +128,8 @@ class _Turn:
             self._on_tick()
         elif isinstance(event, events.Received):
             self._on_message(event.message)
+        elif isinstance(event, events.Reconfigured):
+            self._reconfigure(replace(event.config, epoch=config.epoch))
         elif isinstance(event, events.HostEvent):
             self._update_member(hosting.on_host_event(member, config, event, now))
         elif isinstance(event, events.GrantEvent):
@@ -144,6 +152,15 @@ class _Turn:
             case events.RetryAsked():
                 self._advance(heads.retried(head))
 
+    def _reconfigure(self, config: Config) -> None:
+        node, hosts = self.node, frozenset(config.hosts)
+        inbox = inboxes.after_change(node.inbox, self.config.terms, self.now)
+        expected = node.expected and node.expected & hosts
+        self.config = config
+        self.node = replace(node, config=config, inbox=inbox, expected=expected)
+        if head := node.head:
+            self._update_head(replace(head, expected=head.expected & hosts), announce=True)
+
     def _on_tick(self) -> None:
         before, config, now = self.node.member, self.config, self.now
         member, todo = following.on_tick(before, config, now)
@@ -163,7 +180,8 @@ class _Turn:
     def _on_message(self, message: Message) -> None:
         sender, config = message.sender, self.config
         if message.terms != config.terms:
-            self._on_stranger(message)
+            if not inboxes.is_lagging(self.node.inbox, message, self.now):
+                self._on_stranger(message)
             return
         is_peer = sender != config.host and sender in config.hosts
         if is_peer and (inbox := inboxes.admit(self.node.inbox, message, self.now)):
@@ -238,7 +256,7 @@ class _Turn:
             farewell = calls.farewell(head, config)
             for host in head.roster.heard:
                 self._send(host, farewell)
-        elif announce or (head.phase, head.ready) != (before.phase, before.ready):
+        elif announce or _news(head) != _news(before):
             view = describe(head, config, self.now)
             self.node, view_id = replace(self.node, head=head, view=view), hash(view)
             for host in config.hosts:

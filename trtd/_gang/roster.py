@@ -4,10 +4,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
 from trtd._findings import Finding
+from trtd._gang import pin as pins
 from trtd._gang.config import SILENCE, Config
 from trtd._gang.messages import Report
 from trtd._plan.inventory import Inventory
 from trtd._plan.layout import merge
+from trtd._plan.placement import Pins
 
 
 @dataclass(frozen=True)
@@ -21,15 +23,20 @@ class Heard:
 class Roster:
     heard: Mapping[str, Heard] = field(default_factory=dict)
     troubles: Mapping[str, Finding | None] = field(default_factory=dict)
+    pin: pins.Pin | None = None  # the newest
 
     def with_report(self, host: str, heard: Heard) -> "Roster":
-        roster = replace(self, heard={**self.heard, host: heard})
+        pin = pins.newer(self.pin, heard.report.pin)
+        roster = replace(self, heard={**self.heard, host: heard}, pin=pin)
         return roster.with_trouble(host, None)
 
     def with_trouble(self, host: str, trouble: Finding | None) -> "Roster":
         if self.troubles.get(host) == trouble:
             return self
         return replace(self, troubles={**self.troubles, host: trouble})
+
+    def placement(self, config: Config) -> Pins:
+        return self.pin.edition.pins if self.pin else config.pins
 
     def answering(self, config: Config, now: float) -> dict[str, Report]:
         """In the host list's order."""
@@ -45,7 +52,7 @@ class Roster:
         return {
             host: report.inventory
             for host, report in self.answering(config, now).items()
-            if report.inventory and _is_free(report, config)
+            if report.inventory and self._is_free(report, config)
         }
 
     def is_accounted_for(self, host: str, config: Config, now: float) -> bool:
@@ -53,7 +60,8 @@ class Roster:
         each = self.heard.get(host)
         if each is None:
             return False
-        return each.report.drained or (now - each.at < SILENCE and _is_free(each.report, config))
+        is_free = now - each.at < SILENCE and self._is_free(each.report, config)
+        return is_free or each.report.drained
 
     def prospects(self, config: Config, now: float) -> dict[str, Inventory]:
         """Of the members that could take ranks once this head's generation has ended."""
@@ -77,10 +85,12 @@ class Roster:
         absent = (host for host in config.hosts if host not in answering)
         return merge({host: [self.troubles.get(host) or _ABSENT] for host in absent})
 
-
-def _is_free(report: Report, config: Config) -> bool:
-    busy = report.holding or report.leaving or report.drained
-    return report.fresh and not busy and report.following == config.host
+    def _is_free(self, report: Report, config: Config) -> bool:
+        busy = report.holding or report.leaving or report.drained
+        if busy or not report.fresh or report.inventory is None:
+            return False
+        is_pinned = pins.key(self.pin) in (None, report.edition_key or report.inventory.revision)
+        return is_pinned and report.following == config.host
 
 
 _ABSENT = Finding(

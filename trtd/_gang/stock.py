@@ -5,8 +5,9 @@ from dataclasses import dataclass, replace
 import msgspec
 
 from trtd._findings import Finding
-from trtd._gang import actions
+from trtd._gang import actions, events
 from trtd._gang.memory import Quarantined
+from trtd._gang.pin import Edition
 from trtd._plan.inventory import Inventory
 
 # In seconds.
@@ -17,6 +18,8 @@ SURVEY_INTERVAL_WHILE_SERVING = 60.0
 @dataclass(frozen=True)
 class Stock:
     inventory: Inventory | None = None
+    edition: Edition | None = None  # what it was taken for
+    refusal: tuple[Finding, ...] = ()
     fresh: bool = False  # it was taken since the last generation
     surveying: bool = False
     surveyed_at: float = float("-inf")
@@ -37,17 +40,27 @@ def offer(stock: Stock, quarantine: tuple[Quarantined, ...]) -> Inventory | None
     )
 
 
-def survey(stock: Stock, interval: float, now: float) -> tuple[Stock, list[actions.HostAction]]:
-    """Begin one, unless one runs or the last is younger than `interval`."""
-    if stock.surveying or now - stock.surveyed_at < interval:
+def is_for(stock: Stock, pinned: Edition | None) -> bool:
+    return pinned is None or (stock.edition is not None and stock.edition.key == pinned.key)
+
+
+def survey(
+    stock: Stock, pinned: Edition | None, interval: float, now: float
+) -> tuple[Stock, list[actions.HostAction]]:
+    """Begin one, unless one runs or the last is still good, and younger than `interval`."""
+    if stock.surveying or (now - stock.surveyed_at < interval and is_for(stock, pinned)):
         return stock, []
-    return replace(stock, surveying=True), [actions.Survey()]
+    return replace(stock, surveying=True), [actions.Survey(pinned)]
 
 
-def surveyed(stock: Stock, inventory: Inventory | None, now: float) -> Stock:
+def surveyed(stock: Stock, found: events.Surveyed | None, now: float) -> Stock:
     """None discards what it found."""
     stock = replace(stock, surveying=False, surveyed_at=now)
-    return replace(stock, inventory=inventory, fresh=True) if inventory else stock
+    if found is None:
+        return stock
+    return replace(
+        stock, inventory=found.inventory, edition=found.edition, refusal=found.refusal, fresh=True
+    )
 
 
 def set_back(stock: Stock, findings: tuple[Finding, ...], now: float) -> Stock:

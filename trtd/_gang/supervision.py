@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from trtd._gang import founding, incident
+from trtd._gang import founding, incident, trial
 from trtd._gang import gang as gangs
 from trtd._gang import head as heads
 from trtd._gang.config import (
@@ -31,8 +31,8 @@ def watch(head: Head, config: Config, now: float, *, heartbeat: bool) -> Head:
     faults = [*gangs.reported_faults(gang, roster), *gangs.deserted(gang, roster, config, now)]
     if fault := incident.weightiest(faults):
         return _fail(head, fault, Phase.STOPPING, now)
-    if drained := [host for host in gang.incarnations if roster.heard[host].report.drained]:
-        return heads.wind_down(head, f"{fold(drained)} is being drained", now)
+    if reason := _ordered_end(head):
+        return heads.wind_down(head, reason, now)
     if head.phase is Phase.LOADING and now - head.since >= config.timeouts.load:
         return _fail(head, gangs.load_timeout(gang, config, now), Phase.EXAMINING, now)
 
@@ -112,7 +112,14 @@ def _serve(head: Head, config: Config, now: float) -> Head:
         head = replace(head, incident=last.amended(recovered_by=generation.number))
     elif last and not last.settled and now - head.since >= SETTLE_TIME:
         head = replace(head, incident=last.amended(settled=True))
-    return head if head.ready else replace(head, ready=True)
+    return trial.on_token(head if head.ready else replace(head, ready=True))
+
+
+def _ordered_end(head: Head) -> str | None:
+    assert head.gang
+    if drained := [h for h in head.gang.incarnations if head.roster.heard[h].report.drained]:
+        return f"{fold(drained)} is being drained"
+    return "a reload replaces it" if trial.is_outdated(head) else None
 
 
 def _fail(head: Head, fault: Fault, phase: Phase, now: float) -> Head:

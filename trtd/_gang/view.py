@@ -56,6 +56,8 @@ class View(msgspec.Struct, frozen=True, kw_only=True):
     endpoints: Endpoints = Endpoints()
     parallelism: str | None = None
     gpus_per_node: int | None = None
+    revision: str | None = None  # the one that is pinned
+    repository: str | None = None  # where it lies, with links resolved
     ranks: tuple[RankView, ...] = ()
     members: tuple[MemberView, ...] = ()
     findings: tuple[Finding, ...] = ()

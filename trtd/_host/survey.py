@@ -1,7 +1,7 @@
 """Takes this host's inventory, each part in a thread of its own and with a deadline."""
 
 import asyncio
-import json
+import importlib.metadata
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import TypeVar
@@ -12,28 +12,33 @@ import psutil
 from trtd._checks import server_args, versions
 from trtd._checks.waiver import waiving, waiving_doubts
 from trtd._findings import ConditionError, Finding, TrtdError
-from trtd._host import gpus, network, ports, programs, surroundings
+from trtd._host import edition, gpus, network, ports, programs, surroundings
 from trtd._host.background import Job
-from trtd._model import revision
-from trtd._model.needs import Needs, needs_of
-from trtd._model.repository import Model, model_of
+from trtd._host.edition import Reading
+from trtd._model.needs import Needs
+from trtd._model.repository import Model
 from trtd._plan.inventory import Inventory
-from trtd._plan.names import short_hash
 from trtd._plan.ranks import listen_address
-from trtd._spec.schema import Spec
+from trtd._spec.schema import Ports, Spec
 from trtd._spec.secrets import read_env_file
+from trtd._words import printable
 
 T = TypeVar("T")
 _DEADLINE = 10.0
+_RELEASE = importlib.metadata.version("trtd")
 
 
 @dataclass(frozen=True)
 class Supplies:
     """What a launch needs of its host, and which never leaves it."""
 
-    model: Model
+    reading: Reading
     programs: programs.Programs
     secrets: Mapping[str, str]
+
+    @property
+    def model(self) -> Model:
+        return self.reading.model
 
 
 @dataclass(frozen=True)
@@ -41,20 +46,27 @@ class Survey:
     inventory: Inventory
     refusal: tuple[Finding, ...]  # what waiting cannot mend
     supplies: Supplies | None
-
-
-def revision_of(spec: Spec, model: Model) -> str:
-    settings = json.dumps([spec.server_args, sorted(spec.env.items()), repr(spec.ports)])
-    return short_hash(revision.digest(model), settings)
+    reading: Reading | None
+    model_faults: tuple[Finding, ...]  # why there is none
 
 
 class Surveyor:
-    def __init__(self, spec: Spec, host: str, *, in_daemon: bool = True) -> None:
+    def __init__(
+        self,
+        spec: Spec,
+        host: str,
+        *,
+        in_daemon: bool = True,
+        read: Callable[[], Reading] | None = None,
+        own_ports: Ports | None = None,
+    ) -> None:
+        """`read` stands in for the model that the spec leads to. `own_ports` will come free."""
+        self._own_ports = (own_ports.http, own_ports.grpc, own_ports.metrics) if own_ports else ()
         self._spec = spec
         self._host = host
         self._subject = surroundings.Subject(spec=spec, host=host, in_daemon=in_daemon)
         files = "Check the file system that holds them."
-        self._model = _job(self._read_model, "Reading the model's files", files)
+        self._model = _job(read or (lambda: edition.read(spec)), "Reading the model's files", files)
         self._surroundings = _job(
             lambda: surroundings.look(self._subject),
             "Looking at the server's libraries",
@@ -81,8 +93,9 @@ class Surveyor:
         """`conditions` are what the caller already knows to be wrong here."""
         refusal: list[Finding] = []
         findings = list(conditions)
+        model_faults: list[Finding] = []
 
-        async def attempt(part: Awaitable[T]) -> T | None:
+        async def attempt(part: Awaitable[T], findings: list[Finding] = findings) -> T | None:
             try:
                 return await part
             except TrtdError as error:
@@ -94,20 +107,22 @@ class Surveyor:
             return None
 
         read, found, secrets, obstacles, interface, devices = await asyncio.gather(
-            attempt(self._model.run()),
+            attempt(self._model.run(), model_faults),
             attempt(self._programs.run()),
             attempt(self._secrets.run()),
             attempt(self._ports.run()),
             attempt(self._interface.run()),
             attempt(self._gpus.run()),
         )
-        spec, (model, digest, needs) = self._spec, read or (None, "", Needs())
+        findings += model_faults
+        spec = self._spec
+        model, needs = (read.model, read.needs) if read else (None, Needs())
         self._subject = replace(self._subject, model=model, needs=needs, secrets=secrets or {})
         around = await attempt(self._surroundings.run()) or surroundings.Surroundings()
         # The parts finish in any order, and an inventory must not change with it.
         findings.sort(key=lambda finding: finding.cause)
         releases = msgspec.structs.replace(
-            around.versions, driver=devices.driver if devices else ""
+            around.versions, driver=devices.driver if devices else "", trtd=_RELEASE
         )
         judged = [*around.findings, *(devices.findings if devices else ())]
         if model and around.python:
@@ -126,7 +141,7 @@ class Surveyor:
             slots=spec.hosts[self._host].slots,
             interface=interface,
             shape=model.shape if model else None,
-            revision=digest,
+            revision=read.revision if read else "",
             mpi_major=mpi_major,
             findings=_sendable(waiving_doubts(findings, spec.waive)),
             head_findings=_sendable(waiving(for_head, spec.waive)),
@@ -136,13 +151,10 @@ class Surveyor:
             rdma=around.rdma,
             waived=tuple(sorted(spec.waive)),
         )
-        if model is None or found is None or secrets is None:
-            return Survey(inventory, _sendable(refusal), None)
-        return Survey(inventory, _sendable(refusal), Supplies(model, found, secrets))
-
-    def _read_model(self) -> tuple[Model, str, Needs]:
-        model = model_of(self._spec)
-        return model, revision_of(self._spec, model), needs_of(model)
+        supplies = (
+            Supplies(read, found, secrets) if read and found and secrets is not None else None
+        )
+        return Survey(inventory, _sendable(refusal), supplies, read, _sendable(model_faults))
 
     def _read_secrets(self) -> Mapping[str, str]:
         return read_env_file(self._spec.env_file) if self._spec.env_file else {}
@@ -151,26 +163,22 @@ class Surveyor:
         address, wanted = listen_address(self._spec, self._host), self._spec.ports
         ports.free_for_mpi(wanted.mpi_control, 1, "mpirun and its daemons")
         ports.free_for_mpi(wanted.mpi_data, 1, "MPI between ranks")
+        purposes = {wanted.http: "HTTP", wanted.grpc: "gRPC", wanted.metrics: "Triton's metrics"}
         obstacles = (
-            ports.obstacle(address, wanted.http, "HTTP"),
-            ports.obstacle(address, wanted.grpc, "gRPC"),
-            ports.obstacle(address, wanted.metrics, "Triton's metrics"),
+            ports.obstacle(address, port, purpose)
+            for port, purpose in purposes.items()
+            if port not in self._own_ports
         )
         return tuple(filter(None, obstacles))
 
 
 def _sendable(findings: Iterable[Finding]) -> tuple[Finding, ...]:
-    """The name of a file or a process need not be UTF-8, and a message must be."""
-
-    def escaped(text: str) -> str:
-        return text.encode(errors="backslashreplace").decode()
-
     return tuple(
         msgspec.structs.replace(
             each,
-            where=escaped(each.where),
-            message=escaped(each.message),
-            remedy=escaped(each.remedy),
+            where=printable(each.where),
+            message=printable(each.message),
+            remedy=printable(each.remedy),
         )
         for each in findings
     )

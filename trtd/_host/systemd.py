@@ -16,10 +16,11 @@ class Notifier:
         # An extension pushes the watchdog back too, so it is no longer than the watchdog's period.
         self._extension = os.environ.get("WATCHDOG_USEC", _USUAL_WATCHDOG_USEC)
         self._ready = False
+        self._serving = False
         self._stopping = False
 
     def alive(self) -> None:
-        in_transit = self._stopping or not self._ready
+        in_transit = self._stopping or not self._serving  # a start, a reload or a stop may wait
         extension = f"\nEXTEND_TIMEOUT_USEC={self._extension}" if in_transit else ""
         self._notifier.notify(f"WATCHDOG=1{extension}")
 
@@ -28,8 +29,9 @@ class Notifier:
         plain = one_line(text).encode("ascii", "backslashreplace").decode()
         self._notifier.notify(f"STATUS={plain[:_STATUS_LIMIT]}")
 
-    def ready(self) -> None:
-        if not self._ready:
+    def serving(self, is_serving: bool) -> None:
+        self._serving = is_serving
+        if is_serving and not self._ready:
             self._ready = True
             self._notifier.notify("READY=1")
 

@@ -54,6 +54,7 @@ class Site:
         return ports.free_for_mpi(backwards, 2 * processes, "mpirun and its daemons")[0]
 
     def write_files(self) -> None:
+        self.supplies.reading.intact()  # a spare's last look may be a minute old
         scratch = self.scratch
         words = shlex.join([sys.executable, "-IS", agent.__file__, str(scratch.socket)])
         try:
@@ -122,7 +123,7 @@ class Site:
                 "cpus": command.cpus,
                 "behind_launcher": command.is_behind_launcher,
                 "log": str(logs.path_of(log_folder, faults.rank_log(command.rank))),
-                "cwd": str(self.spec.path.parent),
+                "cwd": str(self.spec.folder),
             }
             for command in commands
         }

@@ -174,5 +174,5 @@ _WRONG_KEY = Finding(
     cause="mesh-key-mismatch",
     severity="warning",
     message="Its trtd has another key.",
-    remedy="Copy one key file to every host, then restart trtd where it changed.",
+    remedy="Give it the others' key file, then run `trtctl reload` there, or restart it.",
 )

@@ -16,8 +16,9 @@ from trtd._host.tasks import Tasks
 from trtd._mesh import sockets, wire
 from trtd._mesh.keys import Key
 from trtd._mesh.link import Link
+from trtd._spec.hostlist import MAX_HOSTS
 
-_SOCKETS_PER_LINK = 6  # itself and a pair for its monitor, twice while it is renewed
+_SOCKETS_PER_LINK = 7  # itself and a monitor's pair, twice while it is renewed; and a question
 _MAX_ROUTES = 4096
 _MAX_QUESTIONS = 32  # being answered at once
 _QUESTION = b"ask"
@@ -30,7 +31,6 @@ class Mesh:
         address: str,
         port: int,
         *,
-        size: int,
         tasks: Tasks,
         emit: Callable[[events.Event], None],
     ) -> None:
@@ -40,7 +40,7 @@ class Mesh:
         self._tasks = tasks
         self._emit = emit
         self._context = zmq.asyncio.Context()
-        self._context.set(zmq.MAX_SOCKETS, 1023 + _SOCKETS_PER_LINK * size)
+        self._context.set(zmq.MAX_SOCKETS, 1023 + _SOCKETS_PER_LINK * MAX_HOSTS)
         self._authenticator = sockets.start_authenticator(self._context, key)
         self._router = sockets.router(self._context, key)
         self._listening: asyncio.Task[None] | None = None

@@ -11,6 +11,7 @@ from trtd._model.config import INVALID, Config
 
 MISSING = "engine-file-missing"
 _GIT_LFS_POINTER = b"version https://git-lfs"
+_LEAST_SHARE = 0.9
 _COPY = "Copy the engine's whole folder to every host: any rank may open any of its files."
 
 
@@ -26,8 +27,8 @@ class Engine:
         return f"{self.folder / engine_config.FILE_NAME}:{self.config.line_of(key)}"
 
 
-def read_engine(model: Config, parameter: str, base: Path) -> Engine:
-    folder = _locate(model, parameter, base)
+def read_engine(model: Config, parameter: str, base: Path, pinned: Path | None = None) -> Engine:
+    folder = pinned or _locate(model, parameter, base)
     path = folder / engine_config.FILE_NAME
     with files.reading(folder, MISSING):
         if not path.is_file():
@@ -46,7 +47,7 @@ def read_engine(model: Config, parameter: str, base: Path) -> Engine:
         folder=folder,
         tree=tree,
         config=config,
-        is_elsewhere=folder != base / model.parameter(parameter),
+        is_elsewhere=not pinned and folder != base / model.parameter(parameter),
     )
 
 
@@ -61,6 +62,23 @@ def review(engine: Engine) -> Iterator[Finding]:
             "trtd goes by the latter, as the runtime does.",
             remedy="If the file was edited, restore it: only a rebuild changes these sizes.",
         )
+
+
+def review_sizes(engine: Engine) -> Iterator[Finding]:
+    """The ranks of a pipeline stage hold equal shares, so a copy that was cut off shows."""
+    shape, paths = engine.config.shape, engine.tree.files
+    ranks = [paths[name] for name in engine.config.needed_files if name.endswith(".engine")]
+    with files.reading(engine.folder, MISSING):
+        sizes = [path.stat().st_size for path in ranks]
+    for rank, size in enumerate(sizes):
+        first = rank - rank % (shape.tp * shape.cp)
+        if size < _LEAST_SHARE * (largest := max(sizes[first : first + shape.tp * shape.cp])):
+            yield Finding(
+                cause="engine-file-short",
+                where=str(ranks[rank]),
+                message=f"It has {size} bytes, and another rank of its stage has {largest}.",
+                remedy="Copy it again. If it is whole, put this cause in the spec's `waive`.",
+            )
 
 
 def engines_below(folder: Path) -> str:

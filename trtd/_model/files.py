@@ -4,7 +4,7 @@ import errno
 import os
 import re
 import stat
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,6 +22,7 @@ _LASTING = (errno.ENOTDIR, errno.EISDIR, errno.ELOOP, errno.ENAMETOOLONG)
 class Tree:
     """A folder as it was when it was listed. Names are relative to it, with slashes."""
 
+    root: Path  # with every link resolved
     folders: tuple[str, ...]  # parents first
     files: Mapping[str, Path]  # regular files, each with every link resolved
 
@@ -90,7 +91,8 @@ def list_tree(root: Path, cause: str, *, skips_closed: bool = False) -> Tree:
     """Follow links, but for those that lead nowhere or back to a folder above them."""
     folders: list[str] = []
     files: dict[str, Path] = {}
-    pending: list[tuple[str, tuple[Path, ...]]] = [("", (resolved(root),))]
+    real = resolved(root)
+    pending: list[tuple[str, tuple[Path, ...]]] = [("", (real,))]
     with reading(root, cause):
         while pending:
             prefix, trail = pending.pop()
@@ -104,7 +106,14 @@ def list_tree(root: Path, cause: str, *, skips_closed: bool = False) -> Tree:
                     pending.append((f"{prefix}{name}/", (*trail, target)))
                 if len(files) + len(folders) > MAX_ENTRIES or len(trail) > _MAX_DEPTH:
                     raise TrtdError(_too_large(root))
-    return Tree(folders=tuple(sorted(folders)), files=dict(sorted(files.items())))
+    return Tree(root=real, folders=tuple(sorted(folders)), files=dict(sorted(files.items())))
+
+
+def last_changed(paths: Iterable[Path]) -> Path | None:
+    try:
+        return max(paths, key=os.path.getctime, default=None)
+    except OSError:
+        return None
 
 
 def _may_enter(folder: Path) -> bool:

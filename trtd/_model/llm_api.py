@@ -129,8 +129,8 @@ def review(settings: Settings) -> Iterator[Finding]:
             )
 
 
-def weights(settings: Settings, base: Path) -> dict[str, int]:
-    """The size of each file of weights. Empty for a model of the hub, which each host fetches."""
+def weights(settings: Settings, base: Path) -> dict[str, Path]:
+    """The files of weights. Empty for a model of the hub, which each host fetches."""
     if files.is_hub_name(settings.model, base):
         return {}
     if not settings.model.isprintable():
@@ -147,7 +147,7 @@ def weights(settings: Settings, base: Path) -> dict[str, int]:
                 )
             )
         entries = files.visible_entries(folder) if folder.is_dir() else [folder]
-        return {p.name: p.stat().st_size for p in entries if p.suffix in _WEIGHT_SUFFIXES}
+        return {p.name: p for p in entries if p.suffix in _WEIGHT_SUFFIXES and p.stat()}
 
 
 def completed(model: Config, settings: Settings) -> Config:

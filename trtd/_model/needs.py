@@ -86,7 +86,8 @@ def _runtime(model: "Model") -> Runtime:
 def _checkpoint(model: "Model") -> int:
     """Only a hint, since the load may convert it. A folder may hold the weights in two formats."""
     formats = ("model*.safetensors", "pytorch_model*.bin")
-    sizes = (sum(model.weights[name] for name in fnmatch.filter(model.weights, f)) for f in formats)
+    groups = (fnmatch.filter(model.weights, each) for each in formats)
+    sizes = (sum(model.weights[name].stat().st_size for name in names) for names in groups)
     return next(filter(None, sizes), 0)
 
 

@@ -21,6 +21,7 @@ class Model:
     """The repository as it was read: the configs' text, and where each file's links led."""
 
     name: str
+    repository: Path  # with its links resolved
     shape: Shape
     probe: Probe
     findings: tuple[Finding, ...]  # warnings and notes
@@ -28,7 +29,7 @@ class Model:
     folders: tuple[ModelFolder, ...]
     engines: tuple[engine.Engine, ...]  # the decoder, then the encoder; none for other kinds
     settings: llm_api.Settings | None  # of the LLM API
-    weights: Mapping[str, int]  # the sizes of the files that those settings name
+    weights: Mapping[str, Path]  # as those settings name them, which is how the ranks open them
 
     @property
     def config(self) -> Config:
@@ -42,21 +43,27 @@ class _Parts:
     shape: Shape
     engines: tuple[engine.Engine, ...] = ()
     settings: llm_api.Settings | None = None
-    weights: Mapping[str, int] = field(default_factory=dict)
+    weights: Mapping[str, Path] = field(default_factory=dict)
 
 
-def model_of(spec: Spec, review_shape: ShapeReview = lambda _: ()) -> Model:
+def model_of(
+    spec: Spec,
+    review_shape: ShapeReview = lambda _: (),
+    *,
+    engine_folders: Mapping[str, Path] | None = None,
+) -> Model:
     """A TrtdError holds every finding, and those of `review_shape` if the shape could be read.
 
     It is a ConditionError if waiting may help.
     """
     return read_model(
         spec.model_repository,
-        spec.path.parent,
+        spec.folder,
         keys=spec.model_keys,
         waive=spec.waive,
         yaml_name=spec.env.get(YAML_VARIABLE, llm_api.FILE_NAME),
         review_shape=review_shape,
+        engine_folders=engine_folders,
     )
 
 
@@ -68,8 +75,12 @@ def read_model(
     waive: frozenset[str] = frozenset(),
     yaml_name: str = llm_api.FILE_NAME,
     review_shape: ShapeReview = lambda _: (),
+    engine_folders: Mapping[str, Path] | None = None,
 ) -> Model:
-    """`base` is the ranks' working directory, from which relative paths start."""
+    """`base` is the ranks' working directory, from which relative paths start.
+
+    `engine_folders` stand in for those that the parameters of these names lead to.
+    """
     repository, base = Path(os.path.realpath(base / repository)), base.absolute()
     keys, report = keys or ModelKeys(), Report(waive)
     folders, is_whole = read_folders(repository, report)
@@ -85,7 +96,7 @@ def read_model(
     stated = Shape(kind=kind, tp=keys.world_size or 1)
     parts: _Parts | None = _Parts(stated)
     if kind == "engine":
-        parts = _read_engines(main.config, base, report)
+        parts = _read_engines(main.config, base, engine_folders or {}, report)
     elif kind == "llm-api":
         version = main.config.path.parent / main.newest_version
         parts = _read_llm_api(version / yaml_name, base, report)
@@ -110,6 +121,7 @@ def read_model(
         report.stop()
     return Model(
         name=main.name,
+        repository=repository,
         shape=parts.shape,
         probe=request,
         findings=report.conclude(),
@@ -121,12 +133,14 @@ def read_model(
     )
 
 
-def _read_engines(model: Config, base: Path, report: Report) -> _Parts | None:
+def _read_engines(
+    model: Config, base: Path, folders: Mapping[str, Path], report: Report
+) -> _Parts | None:
     engines = []
     for parameter in model.engine_parameters:
         if not model.is_unfilled(parameter):
             with report.catching():
-                engines.append(engine.read_engine(model, parameter, base))
+                engines.append(engine.read_engine(model, parameter, base, folders.get(parameter)))
                 report.add(engine.review(engines[-1]))
     if len(engines) < len(model.engine_parameters):
         return None

@@ -3,40 +3,100 @@
 import hashlib
 import json
 import os
+from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
+from trtd._findings import ConditionError, Finding
 from trtd._model import config, engine, files, overlay
 from trtd._model.folders import ModelFolder
 from trtd._model.repository import Model
 
+CHANGED = "revision-changed"
 _SAMPLES = 16
+_WEIGHT_SAMPLES = 3  # a checkpoint may have hundreds of files
 _SAMPLE_BYTES = 64 << 10
 _LITTER = ("~", ".bak", ".orig", ".swp", ".pyc", ".log")
 
 
+@dataclass(frozen=True)
+class Contents:
+    digest: str
+    parts: Mapping[str, str]  # a short hash of each, by a name that is the same on every host
+    files: Mapping[Path, tuple[int, str]]  # those that the ranks open: samples taken, and hash
+
+
 def digest(model: Model) -> str:
+    return of(model).digest
+
+
+def of(model: Model) -> Contents:
     """Configs count as they were read, since the overlay copies them; linked files as they are."""
+    linked: dict[Path, tuple[int, str]] = {}
+
+    def link(path: Path, cause: str = files.MISSING, samples: int = _SAMPLES) -> str:
+        with files.reading(path, cause):
+            linked[path] = samples, _sampled_hash(path, samples)
+        return linked[path][1]
+
     # A fixed folder for the overlay keeps the engine's path out of the digest.
     texts = overlay.config_texts(model, Path("/"))
     parts = [("config", name, text) for name, text in texts.items()]
     for folder in model.folders:
         parts += [("version", folder.config.name, name) for name in folder.versions or ("1",)]
         parts += [
-            (folder.config.name, name, _sampled_hash(path, files.MISSING))
+            (folder.config.name, name, link(path))
             for name, path in folder.tree.files.items()
             if _counts(name, folder)
         ]
     parts.append(("ranks", model.name, str(model.shape)))
     if model.settings:
         parts.append(("llm-api", "settings", model.settings.text))
-        parts += [("weights", name, str(size)) for name, size in model.weights.items()]
+        parts += [
+            ("weights", name, link(path, samples=_WEIGHT_SAMPLES))
+            for name, path in model.weights.items()
+        ]
     for found in model.engines:
         parts.append(("engine", found.parameter, found.config.text))
         parts += [
-            (found.parameter, name, _sampled_hash(found.tree.files[name], engine.MISSING))
+            (found.parameter, name, link(found.tree.files[name], engine.MISSING))
             for name in found.config.needed_files
         ]
-    return hashlib.sha256(json.dumps(parts).encode()).hexdigest()
+    return Contents(_hash(parts), {_name(*part): _hash(part)[:12] for part in parts}, linked)
+
+
+def verify(contents: Contents) -> None:
+    """Raises a ConditionError that names a file that is no longer what was read."""
+    for path, (samples, expected) in contents.files.items():
+        try:
+            fault = "" if _sampled_hash(path, samples) == expected else "has changed"
+        except OSError as error:
+            fault = f"cannot be read any more ({error.strerror})"
+        if fault:
+            raise ConditionError(
+                Finding(
+                    cause=CHANGED,
+                    where=str(path),
+                    message=f"This file of the deployment's revision {fault}.",
+                    remedy="Restore it, or finish the update on every host and run "
+                    "`trtctl reload`.",
+                )
+            )
+
+
+def _name(group: str, name: str, value: str) -> str:
+    special = {
+        "config": f"{name}/{config.FILE_NAME}",
+        "version": f"{name}/{value}",
+        "ranks": "the number of ranks",
+        "llm-api": "model.yaml",
+        "engine": f"{name}/config.json",
+    }
+    return special.get(group, f"{group}/{name}")
+
+
+def _hash(value: object) -> str:
+    return hashlib.sha256(json.dumps(value).encode()).hexdigest()
 
 
 def _counts(name: str, folder: ModelFolder) -> bool:
@@ -47,15 +107,15 @@ def _counts(name: str, folder: ModelFolder) -> bool:
     return name.endswith(".py") or (parts[0].isascii() and parts[0].isdigit())
 
 
-def _sampled_hash(path: Path, cause: str) -> str:
+def _sampled_hash(path: Path, samples: int) -> str:
     """All of a small file; of a large one, its size and blocks spread from start to end."""
-    with files.reading(path, cause), path.open("rb") as file:
+    with path.open("rb") as file:
         size = os.fstat(file.fileno()).st_size
         hashed = hashlib.sha256(b"%d\n" % size)
-        if size <= _SAMPLES * _SAMPLE_BYTES:
+        if size <= samples * _SAMPLE_BYTES:
             hashed.update(file.read(size))
         else:
-            for sample in range(_SAMPLES):
-                file.seek((size - _SAMPLE_BYTES) * sample // (_SAMPLES - 1))
+            for sample in range(samples):
+                file.seek((size - _SAMPLE_BYTES) * sample // (samples - 1))
                 hashed.update(file.read(_SAMPLE_BYTES))
     return hashed.hexdigest()

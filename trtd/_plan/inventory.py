@@ -27,6 +27,7 @@ class Versions(msgspec.Struct, frozen=True, kw_only=True):
     mpi: str = ""
     triton: str = ""
     tensorrt_llm: str = ""  # looked for only if the model uses it
+    trtd: str = "0.1.0"  # the one release that does not say
 
 
 class Inventory(msgspec.Struct, frozen=True, kw_only=True):

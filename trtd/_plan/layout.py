@@ -217,7 +217,7 @@ def _differences(
                 where=fold(group),
                 message=f"Its model files, `env`, `server_args` or ports differ from those on "
                 f"{fold(chosen)}.",
-                remedy="Copy the same model and spec to every host. A new spec needs a restart.",
+                remedy="Copy the same model and spec to every host, then run `trtctl reload`.",
             )
 
 

@@ -1,0 +1,129 @@
+"""`trtctl reload`."""
+
+import sys
+import time
+from collections.abc import Callable
+from typing import Literal, TypeVar
+
+import click
+import msgspec
+
+from trtd._cli import daemons, output
+from trtd._cli.status import POLL_SECONDS, timeout_option
+from trtd._daemon import protocol
+from trtd._findings import Finding, TrtdError, by_importance, errors
+from trtd._gang.pin import Pin
+from trtd._reload.messages import Verdict
+
+T = TypeVar("T")
+Result = Literal["unchanged", "applied", "switched", "refused", "rolled-back", "failed"]
+_LASTING = ("revision-changed", "revision-mismatch")  # the old files are gone after all
+_PATIENCE = 15.0  # with daemons that do not answer, as for a moment after a change of key
+_SENTENCES: dict[Result, str] = {
+    "unchanged": "Nothing has changed.",
+    "applied": "The change is in effect, and needed no relaunch.",
+    "switched": "The new revision serves.",
+    "refused": "The reload was refused, and nothing was changed.",
+    "rolled-back": "The new revision failed, and the old one serves again.",
+    "failed": "The reload has not led to a model that serves.",
+}
+
+
+class Report(msgspec.Struct, frozen=True):
+    result: Result
+    findings: tuple[Finding, ...]
+
+
+@click.command()
+@click.argument("spec", required=False)
+@daemons.job_option
+@timeout_option
+@output.json_option
+def reload(spec: daemons.Target, timeout: float | None, as_json: bool) -> None:
+    """Take up a changed model, spec or key, on all hosts.
+
+    Every host checks the change while the old revision serves. A new revision is launched once,
+    and if it gives no token the old one comes back. A change of hosts, timeouts or key needs no
+    relaunch. Run it on one host. It exits 1 unless the change is in effect.
+    """
+    try:
+        report = _Follower(daemons.connect(spec), timeout, narrate=not as_json).run()
+    except TrtdError as error:
+        report = Report("failed", error.findings)
+    succeeded = report.result in ("unchanged", "applied", "switched")
+    if as_json:
+        output.print_json(report)
+    else:
+        output.print_findings(errors(report.findings), err=True)
+        output.say(_SENTENCES[report.result], err=not succeeded)
+    sys.exit(0 if succeeded else 1)
+
+
+class _Follower:
+    """The daemons go on with a reload whether or not anyone follows it."""
+
+    def __init__(self, daemon: daemons.Daemon, timeout: float | None, *, narrate: bool) -> None:
+        self._client = daemon.client
+        self._head = daemon.status.head
+        self._timeout = timeout
+        self._narrate = narrate
+        self._started = time.monotonic()
+        self._said = daemon.status.summary
+
+    def run(self) -> Report:
+        self._client.ask(protocol.StartReload(), type(None), self._head)
+        self._say("Checking the spec, the key and the model on every host.")
+        verdict = self._until(self._verdict)
+        if self._narrate:
+            warnings = (each for each in verdict.findings if each.severity == "warning")
+            output.print_findings(warnings, err=True)
+        if verdict.result != "switching":
+            return Report(verdict.result, verdict.findings)
+        trial = verdict.pin
+        assert trial
+        report = self._until(lambda: self._outcome(trial))
+        return Report(report.result, by_importance([*report.findings, *verdict.findings]))
+
+    def _verdict(self) -> Verdict | None:
+        return next(iter(self._client.ask(protocol.GetReload(), list[Verdict], self._head)), None)
+
+    def _outcome(self, trial: Pin) -> Report | None:
+        (pin,) = self._client.ask(protocol.GetPin(), list[Pin]) or [trial]
+        status = self._client.status()
+        if status.state != "serving":
+            self._say(status.summary)
+        if pin.serial <= trial.serial and pin.after <= trial.after:
+            return None
+        is_tried = pin.edition.key == trial.edition.key
+        if not pin.findings and not is_tried:
+            message, remedy = "Another reload has overtaken this one.", "See `trtctl status`."
+            finding = Finding(cause="reload-interrupted", message=message, remedy=remedy)
+            return Report("failed", (finding,))
+        if status.state == "serving" and status.revision == pin.edition.revision:
+            self._say(status.summary)
+            return Report("rolled-back" if pin.findings else "switched", pin.findings)
+        obstacles = errors(status.findings)
+        is_stuck = status.state == "waiting" and any(f.cause in _LASTING for f in obstacles)
+        if pin.findings and (is_tried or is_stuck or status.state == "backoff"):
+            return Report("failed", (*pin.findings, *obstacles))
+        return None
+
+    def _until(self, look: Callable[[], T | None]) -> T:
+        answered = time.monotonic()
+        while True:
+            try:
+                if (found := look()) is not None:
+                    return found
+                answered = time.monotonic()
+            except TrtdError:
+                if time.monotonic() - answered >= _PATIENCE:
+                    raise
+            if self._timeout is not None and time.monotonic() - self._started >= self._timeout:
+                message = f"The reload has not ended within {self._timeout:g} s. It goes on."
+                output.refuse("reload-interrupted", message, "Follow it with `trtctl status`.")
+            time.sleep(POLL_SECONDS)
+
+    def _say(self, sentence: str) -> None:
+        if self._narrate and sentence != self._said:
+            output.say(sentence)
+        self._said = sentence

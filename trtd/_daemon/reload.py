@@ -1,0 +1,180 @@
+"""A daemon's share of a reload. The state machines take over once an edition is on trial."""
+
+import asyncio
+import contextlib
+import secrets
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+
+from trtd._daemon import log, protocol
+from trtd._daemon.shell import Shell
+from trtd._findings import Finding, TrtdError
+from trtd._gang import config, events
+from trtd._gang import pin as pins
+from trtd._host import edition as editions
+from trtd._host.edition import Reading
+from trtd._host.tasks import Tasks
+from trtd._reload import staging, verdict
+from trtd._reload.messages import Adopt, Order, Retire, Stage, Staged, Verdict
+
+# It raises OSError if the host has not answered within the seconds given.
+Ask = Callable[[str, protocol.Request, float], Awaitable[bytes]]
+_BRIEFLY = 1.5  # less than a silence, since members that have changed their key wait meanwhile
+_STAGE_SECONDS = 70.0  # beyond the deadlines of a survey
+_REPLY_SECONDS = 0.2  # for an answer to leave under the old key
+_SENTENCES = {
+    "refused": "A reload was refused, and nothing was changed.",
+    "unchanged": "A reload has found no change.",
+    "applied": "A reload has changed the spec or the key, with no relaunch.",
+    "switching": "A reload has passed its checks, so the new revision takes over.",
+}
+
+
+@dataclass(frozen=True)
+class _Pending:
+    ticket: str
+    settings: staging.Settings
+    reading: Reading | None
+
+
+class Reload:
+    def __init__(self, shell: Shell, tasks: Tasks, ask: Ask) -> None:
+        self._shell = shell
+        self._tasks = tasks
+        self._ask = ask
+        self._leading: asyncio.Task[None] | None = None
+        self._verdict: Verdict | None = None
+        self._pending: _Pending | None = None
+
+    def start(self) -> None:
+        """One that is being checked serves this caller too: all hosts may ask at once."""
+        if self._leading is None or self._leading.done():
+            self._leading = self._tasks.start(self._lead())
+
+    def verdict(self) -> Verdict | None:
+        if self._leading is None:
+            raise _interrupted("The head has started again since the reload began.")
+        return self._verdict if self._leading.done() else None
+
+    async def obey(self, order: Order) -> Staged | None:
+        match order:
+            case Stage(ticket):
+                return await self._stage(ticket)
+            case Adopt():
+                self._adopt(order)
+            case Retire():
+                self._shell.emit(events.StopAsked())
+        return None
+
+    async def _lead(self) -> None:
+        try:
+            self._verdict = await self._check_and_adopt(secrets.token_hex(8))
+        except TrtdError as error:
+            self._verdict = Verdict(result="refused", findings=error.findings)
+        for finding in self._verdict.findings:
+            log.finding(finding)
+        log.logger.info(_SENTENCES[self._verdict.result])
+
+    async def _check_and_adopt(self, ticket: str) -> Verdict:
+        shell, old = self._shell, self._shell.spec
+        if shell.node.member.outcome:
+            raise _interrupted("The head is stopping.")
+        hosts = (await staging.settings(old, shell.host)).spec.hosts
+        dropped = [host for host in old.hosts if host not in hosts]
+        answers = await asyncio.gather(*(self._stage_on(host, ticket) for host in hosts))
+        have_ranks = await asyncio.gather(*map(self._has_ranks, dropped))
+
+        view = shell.view()
+        situation = verdict.Situation(
+            answers={host: each for host, each in zip(hosts, answers, strict=True) if each},
+            absent=[host for host, each in zip(hosts, answers, strict=True) if not each],
+            serving_on={rank.host for rank in view.ranks if view.state == "serving"},
+            dropped_with_ranks=[h for h, has in zip(dropped, have_ranks, strict=True) if has],
+            generation=shell.node.member.memory.highest_generation,
+        )
+        decided = verdict.decide(situation)
+        if decided.result == "refused":
+            return decided
+        adopt = Adopt(ticket, pins.key(decided.pin))
+        orders: dict[str, Order] = {host: adopt for host in situation.answers if host != shell.host}
+        orders |= {h: Retire() for h, has in zip(dropped, have_ranks, strict=True) if has is False}
+        await asyncio.gather(*(self._send(host, order) for host, order in orders.items()))
+        self._adopt(adopt)
+        if decided.pin:
+            shell.emit(events.Pinned(decided.pin))
+        return decided
+
+    async def _has_ranks(self, host: str) -> bool | None:
+        """None if no member of this deployment answers there."""
+        try:
+            return protocol.body_of(await self._ask(host, protocol.HasRanks(), _BRIEFLY), bool)
+        except (OSError, TrtdError):
+            return None
+
+    async def _stage_on(self, host: str, ticket: str) -> Staged | tuple[Finding, ...] | None:
+        try:
+            if host == self._shell.host:
+                return await self._stage(ticket)
+            if await self._has_ranks(host) is None:  # or an absent host would cost a whole survey
+                return None
+            return protocol.body_of(await self._ask(host, Stage(ticket), _STAGE_SECONDS), Staged)
+        except TrtdError as error:
+            return error.findings
+        except OSError:
+            return _interrupted("Its trtd fell silent during the check.").findings
+
+    async def _send(self, host: str, order: Order) -> None:
+        """A member that misses it shows in the status, if it differs in anything that matters."""
+        with contextlib.suppress(OSError):
+            await self._ask(host, order, _BRIEFLY)
+
+    async def _stage(self, ticket: str) -> Staged:
+        shell, host = self._shell, self._shell.host
+        new = await staging.settings(shell.spec, host)
+        member, running = shell.node.member, shell.launch.site if shell.launch else None
+        in_use = shell.reading_in_use()
+        revision = in_use.revision if in_use else ""
+        found = await staging.survey(new.spec, host, revision, running)
+        way_back = pins.way_back(member.pin)
+        self._pending = _Pending(ticket, new, found.reading)
+        return Staged(
+            terms=config.terms_of(new.spec),
+            public_key=new.key.public if new.key else b"",
+            candidate=found.candidate,
+            faults=found.faults,
+            has_changed=(new.spec, new.key) != (shell.spec, shell.uplink.key)
+            or list(new.spec.hosts) != list(shell.spec.hosts),
+            needs_launch=in_use is not None
+            and new.spec != editions.for_launch(new.spec, in_use, host),
+            can_go_back=await staging.is_intact(
+                shell.shelf.get(way_back.key) if way_back else None
+            ),
+            pin=shell.node.member.pin,
+            revision=revision,
+            has_ranks=running is not None,
+            drained=member.memory.drained,
+        )
+
+    def _adopt(self, order: Adopt) -> None:
+        pending, shell = self._pending, self._shell
+        if pending is None or pending.ticket != order.ticket:
+            raise _interrupted("Another reload has overtaken this one.")
+        self._pending = None
+        if pending.reading and order.key and order.key.startswith(pending.reading.revision):
+            shell.shelf.put(order.key, pending.reading)
+        shell.adopt(pending.settings.spec)
+        self._tasks.start(self._use_key(pending.settings))
+
+    async def _use_key(self, settings: staging.Settings) -> None:
+        await asyncio.sleep(_REPLY_SECONDS)
+        uplink = self._shell.uplink
+        await uplink.use(settings.spec, settings.key)
+        while obstacles := uplink.listen():  # a host with ranks makes no survey, which would retry
+            self._shell.warn("mesh", *(each.as_warning() for each in obstacles))
+            await asyncio.sleep(config.HEARTBEAT)
+        self._shell.warn("mesh")
+
+
+def _interrupted(message: str) -> TrtdError:
+    remedy = "See `trtctl status`, and reload again."
+    return TrtdError(Finding(cause="reload-interrupted", message=message, remedy=remedy))

@@ -1,0 +1,150 @@
+"""One host's look at what a reload would bring, while its ranks go on serving."""
+
+import asyncio
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+
+import msgspec
+
+from trtd._checks.waiver import waiving
+from trtd._findings import ConditionError, Finding, TrtdError, errors
+from trtd._host import edition as editions
+from trtd._host.background import in_thread
+from trtd._host.edition import Reading
+from trtd._host.survey import Surveyor
+from trtd._launch.site import Site
+from trtd._mesh import keys
+from trtd._model import engine
+from trtd._plan.inventory import Inventory
+from trtd._plan.names import short_hash
+from trtd._reload.messages import Candidate
+from trtd._spec.reader import read_spec
+from trtd._spec.schema import Spec
+from trtd._words import printable
+
+_DEADLINE = 10.0
+_SECOND_LOOK = 0.5  # in which a copy that is under way changes its file
+_MAX_PARTS = 2000
+
+
+@dataclass(frozen=True)
+class Settings:
+    spec: Spec
+    key: keys.Key | None
+
+
+@dataclass(frozen=True)
+class Found:
+    reading: Reading | None
+    candidate: Candidate | None
+    faults: tuple[Finding, ...] = ()
+
+
+async def settings(old: Spec, host: str) -> Settings:
+    """Raises TrtdError."""
+
+    def read() -> Settings:
+        spec = read_spec(old.path)
+        if obstacles := tuple(_obstacles(old, spec, host)):
+            raise TrtdError(*obstacles)
+        return Settings(spec, keys.read(spec.key_file) if spec.has_mesh else None)
+
+    try:
+        return await asyncio.wait_for(in_thread(read), _DEADLINE)
+    except asyncio.TimeoutError as error:
+        message = f"Reading the spec and the key has taken more than {_DEADLINE:g} s."
+        remedy = "Check the file system that holds them."
+        raise TrtdError(Finding(cause="host-stalled", message=message, remedy=remedy)) from error
+
+
+async def survey(spec: Spec, host: str, revision: str, running: Site | None) -> Found:
+    """`revision` is the one in use."""
+    ports = running.spec.ports if running and running.layout.head == host else None
+    read = partial(_read_whole, spec, revision)
+    found = await Surveyor(spec, host, read=read, own_ports=ports).survey(())
+    if found.reading is None:
+        return Found(None, None, found.model_faults)
+    inventory = _without_ranks(found.inventory, running) if running else found.inventory
+    parts = _parts(found.reading)
+    candidate = Candidate(edition=found.reading.edition(), inventory=inventory, parts=parts)
+    return Found(found.reading, candidate)
+
+
+async def is_intact(reading: Reading | None) -> bool:
+    try:
+        return bool(reading and await asyncio.wait_for(in_thread(reading.intact), _DEADLINE))
+    except (TrtdError, asyncio.TimeoutError):
+        return False
+
+
+def _obstacles(old: Spec, new: Spec, host: str) -> Iterator[Finding]:
+    if host not in new.hosts:
+        yield Finding(
+            cause="host-not-listed",
+            where=str(new.path),
+            message="The new host list leaves this host out.",
+            remedy="If that is meant, drain it, stop its trtd, and reload on a host that stays.",
+        )
+    fixed = {
+        "The mesh port": old.ports.mesh == new.ports.mesh,
+        "The health port": old.ports.health == new.ports.health,
+        "`state_dir`": old.state_dir == new.state_dir,
+    }
+    for what in (what for what, is_same in fixed.items() if not is_same):
+        yield Finding(
+            cause="reload-needs-restart",
+            where=str(new.path),
+            message=f"{what} cannot change while trtd runs.",
+            remedy="Stop trtd on every host, and then start it again.",
+        )
+
+
+def _read_whole(spec: Spec, in_use: str) -> Reading:
+    reading = editions.read(spec)
+    if reading.revision == in_use:
+        return reading
+    short = (finding for each in reading.model.engines for finding in engine.review_sizes(each))
+    if faults := errors(waiving(short, spec.waive)):
+        raise TrtdError(*faults)
+    time.sleep(_SECOND_LOOK)
+    try:
+        return reading.intact()
+    except ConditionError as error:
+        raise ConditionError(
+            Finding(
+                cause="model-being-copied",
+                where=error.findings[0].where,
+                message="This file is still being written.",
+                remedy="Reload once the copy has ended on every host.",
+            )
+        ) from error
+
+
+def _without_ranks(inventory: Inventory, running: Site) -> Inventory:
+    own = {gpu.id for gpu in running.seat.gpus}
+    free = partial(msgspec.structs.replace, taken=False, held=0, holders=())
+    gpus = tuple(free(gpu) if gpu.id in own else gpu for gpu in inventory.gpus)
+    # They fill /dev/shm too. If the new ranks find too little there, the reload goes back.
+    findings, head_findings = (
+        tuple(each.as_warning() if each.cause == "shm-too-small" else each for each in found)
+        for found in (inventory.findings, inventory.head_findings)
+    )
+    return msgspec.structs.replace(
+        inventory, gpus=gpus, findings=findings, head_findings=head_findings
+    )
+
+
+def _parts(reading: Reading) -> dict[str, str]:
+    spec, every = reading.spec, reading.contents.parts
+    files = every.items() if len(every) <= _MAX_PARTS else ()
+    of_spec = {
+        "`server_args`": spec.server_args,
+        "`env`": sorted(spec.env.items()),
+        "its ports": spec.ports,
+    }
+    return {
+        **{printable(name): value for name, value in files},
+        **{name: short_hash(repr(value)) for name, value in of_spec.items()},
+    }

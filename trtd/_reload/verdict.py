@@ -1,0 +1,169 @@
+"""From what each host has staged to the one decision: refuse, take it up, or switch."""
+
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass
+from functools import reduce
+
+import msgspec
+
+from trtd._findings import Finding, by_importance, errors
+from trtd._gang import pin as pins
+from trtd._gang.pin import Edition, Pin
+from trtd._plan.layout import merge, plan
+from trtd._reload.messages import Candidate, Staged, Verdict
+from trtd._spec.hostlist import fold
+
+_NAMED_PARTS = 3
+
+
+@dataclass(frozen=True, kw_only=True)
+class Situation:
+    answers: Mapping[str, Staged | tuple[Finding, ...]]  # in the new host list's order
+    absent: Collection[str] = ()
+    serving_on: Collection[str] = ()
+    dropped_with_ranks: Collection[str] = ()  # hosts that answer, and that the new list lacks
+    generation: int = 0
+
+
+def decide(situation: Situation) -> Verdict:
+    staged = {host: each for host, each in situation.answers.items() if isinstance(each, Staged)}
+    candidates = {
+        host: each.candidate for host, each in staged.items() if each.candidate and not each.drained
+    }
+    findings = [*_of_hosts(situation, staged), *_disagreements(staged, candidates)]
+    if errors(findings):
+        return Verdict(result="refused", findings=by_importance(findings))
+
+    pin = reduce(pins.newer, (each.pin for each in staged.values()), None)
+    edition = next((each.edition for each in candidates.values()), None)
+    if edition and _needs_launch(edition, pin, [staged[host] for host in candidates]):
+        inventories = {host: each.inventory for host, each in candidates.items()}
+        planned = plan(inventories, edition.pins)
+        findings += planned.findings
+        if planned.layout:
+            return _switch(edition, pin, staged, situation.generation, findings)
+        is_launched = any(each.has_ranks for each in staged.values())
+        if is_launched or (pin and _differs(edition, pin.edition)):
+            return Verdict(result="refused", findings=by_importance([*findings, _NO_PLAN]))
+        findings = [each.as_warning() if each.severity == "error" else each for each in findings]
+
+    renewed = pins.renewed(pin, edition) if pin and edition else pin
+    if pin and pin.on_trial:
+        return Verdict(result="switching", findings=by_importance(findings), pin=pin)
+    has_changed = any(each.has_changed for each in staged.values())
+    return Verdict(
+        result="applied" if has_changed else "unchanged",
+        findings=by_importance(findings),
+        pin=renewed,
+    )
+
+
+def _differs(one: Edition, other: Edition) -> bool:
+    return (one.revision, one.pins) != (other.revision, other.pins)
+
+
+def _needs_launch(edition: Edition, pin: Pin | None, staged: list[Staged]) -> bool:
+    concerned = [each for each in staged if each.has_ranks] or staged
+    if any(each.needs_launch for each in concerned):
+        return True
+    if pin:
+        return _differs(edition, pin.edition)
+    return any(each.revision != edition.revision for each in concerned)
+
+
+def _switch(
+    edition: Edition,
+    pin: Pin | None,
+    staged: Mapping[str, Staged],
+    generation: int,
+    findings: list[Finding],
+) -> Verdict:
+    fallback = pins.way_back(pin)
+    concerned = {host: each for host, each in staged.items() if each.has_ranks} or staged
+    if fallback and (spoilt := [host for host, each in concerned.items() if not each.can_go_back]):
+        findings = [*findings, _no_way_back(fallback, spoilt)]
+        fallback = None
+    new = pins.switched(pin, edition, fallback, generation)
+    return Verdict(result="switching", findings=by_importance(findings), pin=new)
+
+
+def _of_hosts(situation: Situation, staged: Mapping[str, Staged]) -> tuple[Finding, ...]:
+    found = {host: each for host, each in situation.answers.items() if isinstance(each, tuple)}
+    found |= {host: each.faults for host, each in staged.items() if not each.drained}
+    found |= dict.fromkeys(situation.dropped_with_ranks, (_DROPPED,))
+    for host in situation.absent:
+        found[host] = (_SILENT if host in situation.serving_on else _ABSENT,)
+    return merge(found)
+
+
+def _disagreements(
+    staged: Mapping[str, Staged], candidates: Mapping[str, Candidate]
+) -> Iterator[Finding]:
+    for odd, most in _minorities({host: each.terms for host, each in staged.items()}):
+        theirs, ours = staged[odd[0]].terms.text, staged[most[0]].terms.text
+        message = f"Its spec has the hosts {theirs}, and that of {fold(most)} has {ours}."
+        yield _disagreement("host-list-mismatch", odd, message, "spec and hostfile")
+    for odd, most in _minorities({host: each.public_key for host, each in staged.items()}):
+        message = f"Its key file holds another key than that of {fold(most)}."
+        yield _disagreement("mesh-key-mismatch", odd, message, "key")
+    for odd, most in _minorities({h: each.edition.revision for h, each in candidates.items()}):
+        names = _different_parts(candidates[odd[0]].parts, candidates[most[0]].parts)
+        message = f"Its model differs from that on {fold(most)}, in {names}."
+        yield _disagreement("revision-mismatch", odd, message, "model and spec")
+
+
+def _minorities(values: Mapping[str, object]) -> Iterator[tuple[list[str], list[str]]]:
+    """Each smaller group of hosts that agree, with the largest."""
+    groups: dict[object, list[str]] = {}
+    for host, value in values.items():
+        groups.setdefault(value, []).append(host)
+    by_size = sorted(groups.values(), key=lambda hosts: -len(hosts))
+    return ((odd, by_size[0]) for odd in by_size[1:])
+
+
+def _different_parts(one: Mapping[str, str], other: Mapping[str, str]) -> str:
+    names = sorted(name for name in {*one, *other} if one.get(name) != other.get(name))
+    more = len(names) - _NAMED_PARTS
+    shown = ", ".join(names[:_NAMED_PARTS]) + (f" and {more} more" if more > 0 else "")
+    return shown or "one of its many files"
+
+
+def _disagreement(cause: str, hosts: list[str], message: str, what: str) -> Finding:
+    remedy = f"Copy the same {what} to every host, and reload again."
+    return Finding(cause=cause, where=fold(hosts), message=message, remedy=remedy)
+
+
+def _no_way_back(old: Edition, hosts: list[str]) -> Finding:
+    return Finding(
+        cause="reload-no-way-back",
+        severity="warning",
+        where=fold(hosts),
+        message=f"The files of revision {old.revision} have been changed or removed, so there is "
+        "nothing to go back to if the new one fails.",
+        remedy=pins.KEEP_VERSIONS,
+    )
+
+
+_ABSENT = Finding(
+    cause="host-absent",
+    severity="warning",
+    message="No trtd of this deployment answers there, so it was not checked.",
+    remedy="Give it the same spec, key and model before its trtd starts. If that runs already, "
+    "restart it.",
+)
+_SILENT = msgspec.structs.replace(
+    _ABSENT,
+    severity="error",
+    message="It has ranks, but its trtd does not answer.",
+    remedy="Check it with `trtctl status`, and reload again.",
+)
+_DROPPED = Finding(
+    cause="reload-drops-ranks",
+    message="It has ranks, and the new host list leaves it out.",
+    remedy="Move them with `trtctl drain`, or stop its trtd. Then reload again.",
+)
+_NO_PLAN = Finding(
+    cause="reload-no-plan",
+    message="The hosts that answered could not launch the new revision.",
+    remedy="Mend what the other findings name, and reload again.",
+)
