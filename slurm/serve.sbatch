@@ -29,5 +29,5 @@ trap : TERM
 
 # One task a node. A container's flags or command go before "$trtd".
 srun --nodes="$SLURM_JOB_NUM_NODES" --ntasks="$SLURM_JOB_NUM_NODES" --ntasks-per-node=1 \
-    --no-kill --kill-on-bad-exit=0 --wait=0 --mpi=none --cpu-bind=none --export=ALL \
+    --no-kill --kill-on-bad-exit=0 --wait=0 --mpi=none --export=ALL \
     "$trtd" job -- "$spec"

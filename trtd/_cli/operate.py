@@ -20,7 +20,10 @@ _no_wait = click.option("--no-wait", is_flag=True, help="Return once the daemon 
 @timeout_option
 @output.json_option
 def restart(spec: daemons.Target, no_wait: bool, timeout: float | None, as_json: bool) -> None:
-    """Let requests finish, launch the ranks anew, and wait for a token. Exits 1 if that fails."""
+    """Let requests finish, launch the ranks anew, and wait for a token. Exits 1 if that fails.
+
+    It keeps the revision: for a new one, use `reload`.
+    """
     daemon = daemons.connect(spec)
     before = daemon.status
     if before.state == "waiting":

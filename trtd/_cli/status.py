@@ -139,6 +139,8 @@ def _facts(status: Status) -> list[str]:
         )
     if status.parallelism:
         facts["Model"] = f"{status.parallelism}, gpus_per_node {status.gpus_per_node}"
+    if status.revision:
+        facts["Revision"] = f"{status.revision}, from {status.repository}"
     if status.retry_at:
         at = time.strftime("%T", time.localtime(status.retry_at))
         facts["Next launch"] = f"at {at}, or now with `trtctl retry`"

@@ -8,6 +8,7 @@ import click
 from trtd._cli import daemons, output
 from trtd._cli.status import timeout_option
 from trtd._slurm import folder as job_folder
+from trtd._slurm import queue, release
 from trtd._slurm.outside import ENDED, Job
 
 _POLL_SECONDS = 0.25
@@ -30,11 +31,13 @@ def stop(job: int, no_wait: bool, timeout: float | None, as_json: bool) -> None:
     started, said = time.monotonic(), ""
     while True:
         status = target.look()[1]
-        if not as_json and status.summary != said and (status.state != "serving"):
+        if not as_json and status.summary != said and status.state != "serving":
             output.say(said := status.summary)
         is_late = timeout is not None and time.monotonic() - started >= timeout
         if status.state in ENDED or no_wait or is_late:
             break
+        if time.monotonic() - started >= 3 * release.GRACE_SECONDS:
+            _release(target)
         time.sleep(_POLL_SECONDS)
     is_done = status.state in ENDED or no_wait
     if as_json:
@@ -42,6 +45,12 @@ def stop(job: int, no_wait: bool, timeout: float | None, as_json: bool) -> None:
     elif not is_done:
         output.say(f"Gave up after {timeout:g} s. The job goes on stopping.", err=True)
     sys.exit(0 if is_done else 1)
+
+
+def _release(target: Job) -> None:
+    """Its last task does this, unless that runs in a container without Slurm's commands."""
+    if (folder := target.folder) and release.is_due(folder, target.entry()):
+        queue.cancel(target.number)
 
 
 def _ask_to_stop(target: Job, deployment: str, summary: str) -> None:

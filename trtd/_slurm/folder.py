@@ -23,6 +23,7 @@ T = TypeVar("T")
 ENDING = "end.json"  # once it is there, every task stops
 SIGNALLED = "signalled.json"  # a task was told to stop, as all are by scancel
 PULSE = "pulse.json"
+_MARKS = ".marks"
 
 
 class Ending(msgspec.Struct, frozen=True, kw_only=True):
@@ -73,9 +74,15 @@ class JobFolder:
     def make(self) -> None:
         self.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         self.path.mkdir(mode=0o700, exist_ok=True)
+        (self.path / _MARKS).mkdir(exist_ok=True)
 
-    def node(self, name: str) -> Path:
-        return self.path / folders.NODES_FOLDER / name
+    def mark(self, subject: str, node: str, *, yes: bool = True) -> None:
+        """A node's say is an empty file, so that one listing shows them all."""
+        (self.path / _MARKS / f"{subject} {node} {yes}").touch()
+
+    def marks(self, subject: str) -> dict[str, bool]:
+        made = (name.split(" ") for name in os.listdir(self.path / _MARKS))
+        return {words[1]: words[2] == "True" for words in made if words[0] == subject}
 
     def names(self) -> list[str]:
         """NFS remembers for a while that a name was missing, but not past a listing."""

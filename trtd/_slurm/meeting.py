@@ -5,7 +5,6 @@ for a block holds a host-wide lock on it, so no other job takes it before the ra
 """
 
 import contextlib
-import os
 import random
 import socket
 import time
@@ -120,26 +119,21 @@ def _reserve(base: int) -> socket.socket | None:
 
 
 class _Ballots:
-    """A vote is an empty file, so that one listing shows them all."""
-
     def __init__(
         self, allocation: Allocation, folder: JobFolder, record: Path, patience: float
     ) -> None:
         self._node, self._voters = allocation.node, list(allocation.nodes)
         self._folder, self._record, self._patience = folder, record, patience
-        self._box = folder.path / ".votes"
-        self._box.mkdir(exist_ok=True)
 
     def cast(self, question: str, *, yes: bool) -> list[bool]:
         """All votes, once they are in. Once the record is there, the answer is yes."""
-        (self._box / f"{question} {self._node} {yes}").touch()
+        self._folder.mark(question, self._node, yes=yes)
         started, pause, has_told = time.monotonic(), _POLL_SECONDS, False
         while self._record.name not in self._folder.names():
-            cast = (name.split(" ") for name in os.listdir(self._box))
-            votes = {words[1]: words[2] == "True" for words in cast if words[0] == question}
+            votes = self._folder.marks(question)
             missing = [node for node in self._voters if node not in votes]
             waited = time.monotonic() - started
-            if missing and waited >= self._patience and len(votes) == 1:
+            if missing and waited >= self._patience and len(votes) <= 1:
                 raise TrtdError(self._not_shared(missing))
             if not missing or waited >= self._patience:
                 self._voters = list(votes)

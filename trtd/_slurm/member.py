@@ -13,6 +13,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+import psutil
+
 from trtd._daemon import records
 from trtd._daemon.client import Client, NoDaemonError
 from trtd._daemon.protocol import Status
@@ -46,6 +48,7 @@ class Member:
         if not allocation.has_gpus and spec.hosts[self._node].gpus is None:
             self._env["CUDA_VISIBLE_DEVICES"] = ""  # those of this node may be other jobs'
         self._was_frozen = False
+        self._before = set(_triton_folders())
 
     async def live(self, stop: asyncio.Event) -> Exit:
         """Run one daemon to its end, which `stop` brings about as SIGTERM does."""
@@ -118,6 +121,22 @@ class Member:
         """A daemon that was killed leaves its keeper to this process."""
         keeper.end_children()
         keeper.remove_files(str(SHARED_MEMORY / member_prefix(self._spec.path, self._node)))
+        # Nothing says whose they are, so only empty ones go, and only if no server could own them.
+        new = set(_triton_folders()) - self._before
+        if all(each.info["name"] != "tritonserver" for each in _own_processes()):
+            for folder in new:
+                with contextlib.suppress(OSError):
+                    folder.rmdir()
+
+
+def _triton_folders() -> list[Path]:
+    """Triton's Python backend makes one whatever TMPDIR says, and leaves it when it is killed."""
+    return folders.matches(Path("/tmp"), "python_env_??????")
+
+
+def _own_processes() -> list[psutil.Process]:
+    everyone = psutil.process_iter(["name", "uids"])
+    return [each for each in everyone if each.info["uids"] and os.geteuid() in each.info["uids"]]
 
 
 async def _pass_on(stop: asyncio.Event, process: asyncio.subprocess.Process) -> None:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from trtd._findings import Finding, TrtdError
 
 _SECONDS = 30
+_COLUMNS = ("JobID", "State", "UserID", "UserName", "BatchFlag", "BatchHost", "Reason")
 _ACTIVE = ("RUNNING", "COMPLETING", "CONFIGURING", "SUSPENDED", "STOPPED", "RESIZING", "SIGNALING")
 _QUEUED = ("PENDING", "REQUEUED", "REQUEUE_HOLD", "REQUEUE_FED", "RESV_DEL_HOLD")
 
@@ -16,6 +17,7 @@ class Entry:
     state: str
     user_id: int
     user: str
+    batch_node: str | None  # where its script runs
     reason: str
 
     @property
@@ -29,12 +31,15 @@ class Entry:
 
 def look_up(job: int) -> Entry | None:
     """None if Slurm does not know it, as some minutes after its end."""
-    done = _run("squeue", "--noheader", "--states=all", f"--jobs={job}", "--format=%A|%T|%U|%u|%r")
+    columns = ",".join(f"{name}:|" for name in _COLUMNS)
+    done = _run("squeue", "--noheader", "--states=all", f"--jobs={job}", f"--Format={columns}")
     if done.returncode and "Invalid job id" not in done.stderr:
         raise _unavailable("squeue", done.stderr)
-    # An array's id brings all of its jobs.
-    rows = [line.split("|", 4) for line in done.stdout.splitlines() if line.startswith(f"{job}|")]
-    return next((Entry(state, int(uid), user, why) for _, state, uid, user, why in rows), None)
+    for line in done.stdout.splitlines():
+        if line.startswith(f"{job}|"):  # an array's id brings all of its jobs
+            _, state, user_id, user, is_batch, node, reason, *_ = line.split("|")
+            return Entry(state, int(user_id), user, node if is_batch != "0" else None, reason)
+    return None
 
 
 def cancel(job: int) -> None:

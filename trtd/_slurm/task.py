@@ -13,6 +13,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
+import msgspec
+
 from trtd._daemon import log
 from trtd._daemon.protocol import Status
 from trtd._findings import Finding, TrtdError, errors
@@ -23,7 +25,7 @@ from trtd._host.background import in_thread
 from trtd._host.tasks import Tasks
 from trtd._launch import keeper
 from trtd._slurm import folder as job_folder
-from trtd._slurm import meeting, policy
+from trtd._slurm import meeting, policy, release
 from trtd._slurm.allocation import Allocation
 from trtd._slurm.folder import Ending, JobFolder, Pulse
 from trtd._slurm.member import LOG_FILE, Exit, Member
@@ -73,6 +75,11 @@ class _Task:
         await asyncio.wait([serving])
         await self._tasks.cancel()
         await _in_folder(lambda: self._folder.key.unlink(missing_ok=True))
+        if not self._leaves_alone:
+            await _in_folder(lambda: self._folder.mark(release.DONE, self._node))
+            with contextlib.suppress(OSError, TrtdError):
+                job, nodes = self._allocation.job, len(self._allocation.nodes)
+                await in_thread(lambda: release.as_last_task(self._folder, job, nodes))
         return _EXIT_STATUS[ending.state]
 
     async def _serve(self) -> None:
@@ -138,6 +145,8 @@ class _Task:
             self._unstuck_at = time.monotonic()
         if status.head != self._node or status.state in _EXIT_STATUS:
             return
+        if self._stop.is_set():  # that the other nodes go is no news
+            status = msgspec.structs.replace(status, findings=())
         self._narrator.tell(status, time.monotonic())
         if status.state == "serving" and status.endpoints != self._announced:
             at = self._announced = status.endpoints
@@ -212,6 +221,7 @@ class _Task:
             await _in_folder(lambda: folder.publish(job_folder.SIGNALLED, own, replace=True))
             log.logger.info(f"Stopping on {self._node}. {own.reason}")
             return own, False
+        await _in_folder(lambda: folder.mark(release.STOPPING, self._node))
         await _in_folder(lambda: folder.publish(job_folder.ENDING, own))
         first = await _in_folder(lambda: folder.read(job_folder.ENDING, Ending))
         is_first = await _in_folder(lambda: folder.publish(".told", b""))

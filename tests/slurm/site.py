@@ -1,0 +1,242 @@
+"""A real Slurm on booted hosts. The last is the login node, and the users' homes are shared."""
+
+import json
+import re
+import shutil
+import stat
+
+from tests import nvml_stand_in
+from tests.cluster import faults
+from tests.hosts import waiting
+from tests.hosts.cluster import SHARE
+from tests.hosts.deployment import PROMPT
+
+OWNER, OTHER = "owner", "other"
+_USERS = {OWNER: 2001, OTHER: 2002}
+GPUS = 3  # of each node, over dummy device files
+
+_SLURM_CONF = """
+ClusterName=test
+SlurmctldHost={login}
+SlurmUser=slurm
+StateSaveLocation=/var/lib/slurm/slurmctld
+SlurmdSpoolDir=/var/lib/slurm/slurmd
+SlurmctldPidFile=/run/slurmctld.pid
+SlurmdPidFile=/run/slurmd.pid
+ProctrackType=proctrack/{proctrack}
+TaskPlugin=task/none
+JobAcctGatherType=jobacct_gather/none
+SelectType=select/cons_tres
+SelectTypeParameters=CR_CPU
+SlurmdParameters=config_overrides
+SchedulerParameters=batch_sched_delay=0,sched_interval=1
+ReturnToService=2
+# srun's defaults at some sites, which the script must override.
+KillOnBadExit=1
+WaitTime=1
+GresTypes=gpu
+NodeName={nodes} CPUs=8 Gres=gpu:{gpus}
+PartitionName=all Nodes=ALL Default=YES
+"""
+_SET_UP = f"""
+for n in $(seq 0 {GPUS - 1}); do mknod /dev/dummy-gpu$n c 1 3; done
+systemctl start munge
+"""
+
+
+class Site:
+    def __init__(self, cluster):
+        self.cluster, (*self.nodes, self.login) = cluster, cluster.hosts
+        self.home = cluster.share / OWNER  # the hosts know it by this path too
+        self.jobs, self._without_power = [], []
+        for name, uid in _USERS.items():
+            (cluster.share / name).mkdir(mode=0o700)
+            shutil.chown(cluster.share / name, uid, uid)
+        for host in cluster.hosts:
+            for name, uid in _USERS.items():
+                host.run("useradd", f"--uid={uid}", f"--home-dir={cluster.share / name}", name)
+            host.run("install", "--directory", cluster.share.parent)
+            host.run("chmod", "a+x", *cluster.share.parents)
+            host.run("ln", "--symbolic", SHARE, cluster.share)
+        self._configure("linuxproc")
+        for host in (self.login, *self.nodes):
+            self._start_slurm(host)
+        self.until_idle()
+        self.script = self.write("serve.sbatch", self.run("trtctl", "files", "serve.sbatch"))
+        cluster.more_evidence["Slurm's log"] = lambda h: h.journal("--unit=slurm*", "--lines=25")
+        cluster.more_evidence["The jobs' files"] = lambda h: h is self.login and self._evidence()
+
+    def attempt(self, *argv, user=OWNER, env=None):
+        """On the login node, as an ordinary user in their home."""
+        home = self.cluster.share / user
+        variables = (f"{name}={value}" for name, value in {"HOME": home, **(env or {})}.items())
+        become = ("setpriv", f"--reuid={user}", f"--regid={user}", "--init-groups")
+        done = self.login.attempt(*become, "env", f"--chdir={home}", *variables, *map(str, argv))
+        assert "Traceback" not in done.stderr, done.stderr
+        return done
+
+    def run(self, *argv, **options):
+        done = self.attempt(*argv, **options)
+        assert done.returncode == 0, done
+        return done.stdout
+
+    def write(self, name, text):
+        path = self.home / name
+        path.write_text(text)
+        path.chmod(0o644)
+        return path
+
+    def submit(self, *arguments, env=None):
+        self.jobs.append(Job(self, int(self.run("sbatch", "--parsable", *arguments, env=env))))
+        return self.jobs[-1]
+
+    def serve(self, spec, *flags, nodes=3, env=None):
+        return self.submit(f"--nodes={nodes}", *flags, self.script, spec, env=env)
+
+    def node(self, name):
+        (node,) = [node for node in self.nodes if node.name == name]
+        return node
+
+    def track_processes_by(self, proctrack):
+        self._configure(proctrack)
+        for node in self.nodes:
+            node.run("systemctl", "restart", "slurmd")
+
+    def reset(self):
+        """Whatever a test has left."""
+        for node in self.nodes:
+            if node in self._without_power:
+                self.declare_down(node)
+        self.login.run("scancel", f"--user={OWNER}")
+        while self._without_power:
+            self._bring_back(self._without_power.pop())
+        self.until_idle()
+
+    def cut_power(self, node):
+        self._without_power.append(node)
+        node.power_off()
+
+    def _bring_back(self, node):
+        node.power_on()
+        self._start_slurm(node)
+
+    def declare_down(self, node):
+        """What Slurm does by itself, after five minutes of silence."""
+        self.login.run("scontrol", "update", f"NodeName={node.name}", "State=DOWN", "Reason=test")
+
+    def until_idle(self):
+        def states():
+            return self.login.attempt("sinfo", "--noheader", "--format=%T").stdout.split()
+
+        waiting.until(lambda: states() == ["idle"], "every node to be idle")
+
+    def leftovers(self, node):
+        """All that the owner has on a node."""
+        running = [each.command for each in node.processes().values() if each.user == OWNER]
+        places = ("/dev/shm", "/tmp", "/var/tmp", "/run")
+        return running + node.attempt("find", *places, "-user", OWNER).stdout.splitlines()
+
+    def gpu_environment(self):
+        """For sbatch, which passes it on: each node's NVML then shows the stand-in's GPUs."""
+        folder = self.cluster.share / "nvml"
+        shutil.copytree(nvml_stand_in.FOLDER, folder)
+        machine = nvml_stand_in.Machine(folder / "machine.json", GPUS)
+        self.login.run("chmod", "-R", "a+rX", folder)
+        return machine, {**machine.env, "PYTHONPATH": folder}
+
+    def _configure(self, proctrack):
+        nodes = ",".join(node.name for node in self.nodes)
+        text = _SLURM_CONF.format(login=self.login, nodes=nodes, proctrack=proctrack, gpus=GPUS)
+        for host in self.cluster.hosts:
+            host.write("/etc/slurm/slurm.conf", text)
+            host.write("/etc/slurm/gres.conf", f"Name=gpu File=/dev/dummy-gpu[0-{GPUS - 1}]\n")
+
+    def _start_slurm(self, host):
+        host.run("sh", "-ec", _SET_UP)
+        host.run("systemctl", "start", "slurmctld" if host is self.login else "slurmd")
+
+    def _evidence(self):
+        files = (path for job in self.jobs[-2:] for path in (job.output_file, *job.files("*.log")))
+        return "\n".join(
+            "\n".join([f"==> {path} <==", *path.read_text(errors="replace").splitlines()[-20:]])
+            for path in files
+            if path.exists()
+        )
+
+
+class Model:
+    """The tiny reference model, in the owner's home."""
+
+    def __init__(self, site, ranks):
+        self._site, self.folder = site, site.home / f"model of {ranks}"
+        self._keys = site.run("trtctl", "demo-model", self.folder, "--tiny", "--ranks", ranks)
+        self.repository = self.folder / "repository"
+        self.brake = faults.Brake(self)
+        (self.folder / "iterations").chmod(0o666)
+
+    def spec(self, name="demo", *, declares_gpus=True, **keys):
+        own = self._keys if declares_gpus else re.sub("declared_gpus.*", "", self._keys)
+        given = "".join(f"{key} = {json.dumps(value)}\n" for key, value in keys.items())
+        return self._site.write(f"{name}.toml", given + own).name
+
+
+class Job:
+    def __init__(self, site, number):
+        self.site, self.number = site, number
+        self.output_file = site.home / f"slurm-{number}.out"
+        self.folder = site.home / f".local/state/trtd-jobs/{number}"
+
+    def trtctl(self, *words, **options):
+        return self.site.attempt("trtctl", *words, "--job", self.number, **options)
+
+    def json(self, *words, code=0):
+        done = self.trtctl(*words, "--json")
+        assert done.returncode == code, done
+        return json.loads(done.stdout)
+
+    def serving(self, *, after=0):
+        return self.json("wait", "--after", after, "--timeout", waiting.PATIENCE - 10)
+
+    def incidents(self):
+        return [(i["cause"], i["host"]) for i in self.json("incidents")["incidents"]]
+
+    def ask(self, status):
+        body = json.dumps({"text_input": PROMPT, "max_tokens": 16})
+        url = f"http://{status['endpoints']['http']}/v2/models/ensemble/generate"
+        answer = self.site.cluster.client.run("curl", "-sS", "--fail-with-body", "-d", body, url)
+        return json.loads(answer)["text_output"]
+
+    def output(self):
+        return self.output_file.read_text() if self.output_file.exists() else ""
+
+    def until_output(self, text):
+        waiting.until(lambda: text in self.output(), f"{text!r} in the job's output")
+
+    def files(self, pattern):
+        return sorted(self.folder.rglob(pattern))
+
+    def in_slurm(self, field):
+        shown = self.site.login.run("scontrol", "show", "job", str(self.number))
+        return re.search(rf"\b{field}=(\S*)", shown)[1]
+
+    def until_over(self):
+        """Slurm's word for how it ended."""
+        going = ("PENDING", "RUNNING", "COMPLETING")
+        waiting.until(lambda: self.in_slurm("JobState") not in going, "the job to end")
+        return self.in_slurm("JobState")
+
+    def assert_ended(self, state, nodes=None):
+        assert self.until_over() == state
+        for node in nodes or self.site.nodes:
+            assert self.site.leftovers(node) == [], node
+        assert self.files("*.key") == []
+        assert "Traceback" not in self.output()
+
+    def assert_private(self):
+        (key,) = self.files("*.key")
+        modes = [stat.S_IMODE(path.stat().st_mode) for path in (key, key.parent, self.folder)]
+        assert (modes, key.stat().st_uid) == ([0o600, 0o700, 0o700], _USERS[OWNER])
+
+    def signal(self, name, process):
+        """A rank or a member of the status."""
+        self.site.node(process["host"]).run("kill", f"-{name}", str(process["pid"]))

@@ -1,0 +1,250 @@
+"""Jobs of an ordinary user's, under the real Slurm. The tests share one cluster."""
+
+import contextlib
+import json
+import re
+
+import pytest
+
+from tests.cluster import faults
+from tests.hosts import waiting
+from tests.hosts.deployment import causes, roles
+from tests.hosts.recovery import LONG_ANSWER, NEVER, LongRequest, seats
+from tests.slurm.site import OTHER, OWNER, Model, Site
+
+pytestmark = pytest.mark.hosts
+
+
+@pytest.fixture(scope="module")
+def shared_site(boot_for_module):
+    return Site(boot_for_module(4))
+
+
+@pytest.fixture(scope="module")
+def model(shared_site):
+    """Of two ranks, so that the third node is a spare."""
+    return Model(shared_site, ranks=2)
+
+
+@pytest.fixture
+def site(shared_site):
+    shared_site.reset()
+    return shared_site
+
+
+@contextlib.contextmanager
+def requests_in_flight(site, model, job, status):
+    """The block begins a stop. Requests that are under way by then must finish whole."""
+    model.brake.on()
+    try:
+        requests = [LongRequest(site, status["endpoints"]["http"], stream=s) for s in (True, False)]
+        waiting.until(lambda: model.brake.iterations()[-1:] == [2], "both requests to be served")
+        yield
+        (log,) = job.files(f"g{status['generation']}/rank0.log")
+        waiting.until(lambda: "Signal (15) received" in log.read_text(), "the drain")
+        assert all(request.is_running() for request in requests)
+    finally:
+        model.brake.off()
+    streamed, (whole,) = (request.pieces() for request in requests)
+    assert (len(streamed), "".join(streamed)) == (LONG_ANSWER, whole)
+
+
+def member(status, host):
+    (found,) = [each for each in status["members"] if each["host"] == host]
+    return found
+
+
+def environment(site, rank):
+    text = site.node(rank["host"]).run("cat", f"/proc/{rank['pid']}/environ")
+    return dict(entry.split("=", 1) for entry in text.split("\0") if entry)
+
+
+def test_three_nodes_serve_through_a_killed_rank_and_a_killed_member_and_stop_under_load(site):
+    model = Model(site, ranks=3)
+    spec = model.spec("a $b %j", stop_timeout=NEVER)
+    flags = json.loads(site.run("trtctl", "plan", spec, "--json"))["sbatch"]
+    job = site.submit(*flags, site.script, env={"TRTD_SPEC": spec})
+    first = job.serving()
+    answer = job.ask(first)
+    assert (seats(first), first["deployment"]) == (["node1", "node2", "node3"], "a $b %j")
+    job.until_output(f"http://{first['endpoints']['http']}")
+    job.assert_private()
+    inherited = environment(site, first["ranks"][1])
+    assert [name for name in inherited if name.startswith(("SLURM_", "PMI_"))] == []
+    assert job.json("check")["hosts"] == {"checked": seats(first), "unseen": []}
+    foreign = job.json("status", user=OTHER, code=1)
+    assert causes(foreign) == {"permission-denied"}
+    assert OWNER in foreign["findings"][0]["remedy"]
+
+    job.signal("KILL", first["ranks"][2])
+    second = job.serving(after=1)
+    assert job.ask(second) == answer
+    job.signal("KILL", member(second, "node1"))
+    third = job.serving(after=2)
+    assert job.ask(third) == answer
+    incidents = [("rank-killed", "node3"), ("host-lost", "node1")]
+    assert job.incidents() == incidents
+    assert (job.in_slurm("JobState"), job.in_slurm("Restarts")) == ("RUNNING", "0")
+    assert "node1: Its trtd was killed by signal 9. It starts again." in job.output()
+    live_log = job.trtctl("logs", "--rank=2", "--generation=1").stdout
+    assert "tensorrt_llm" in live_log
+
+    with requests_in_flight(site, model, job, third):
+        job.json("stop", "--no-wait")
+    assert job.json("stop")["state"] == "stopped"
+    job.assert_ended("COMPLETED")
+    assert "trtctl stop" in job.json("status", code=1)["summary"]
+    assert job.incidents() == incidents
+    assert job.trtctl("logs", "--rank=2", "--generation=1").stdout == live_log
+
+
+def test_a_spare_takes_over_from_a_node_without_power(site, model):
+    job = site.serve(model.spec(host_timeout=3))
+    first = job.serving()
+    assert roles(first) == {"node1": "head", "node2": "worker", "node3": "spare"}
+    answer, (head, worker, spare) = job.ask(first), site.nodes
+
+    site.cut_power(worker)
+    second = job.serving(after=1)
+    site.declare_down(worker)
+    job.until_output("Node failure on node2")
+    assert job.serving()["ranks"] == second["ranks"]
+    assert (seats(second), job.ask(second)) == (["node1", "node3"], answer)
+    assert job.incidents() == [("host-lost", "node2")]
+    job.json("stop")
+    job.assert_ended("COMPLETED", [head, spare])
+
+
+def test_a_job_outlives_its_batch_node_and_ends_once_too_few_nodes_are_left(site, model):
+    job = site.serve(model.spec(host_timeout=3, wait_timeout=8))
+    answer, (batch_node, worker, spare) = job.ask(job.serving()), site.nodes
+    assert job.in_slurm("BatchHost") == batch_node.name
+
+    site.cut_power(batch_node)
+    site.declare_down(batch_node)
+    second = job.serving(after=1)
+    assert (seats(second), job.ask(second)) == (["node2", "node3"], answer)
+
+    # As at a shutdown, the task of one node alone is told to stop.
+    (task,) = [pid for pid, each in spare.processes().items() if " job -- " in each.command]
+    spare.run("kill", "-TERM", str(task))
+    waiting.until(lambda: site.leftovers(spare) == [], "that node's task to end")
+    job.assert_ended("CANCELLED", [worker, spare])  # no script is left that could fail
+    status = job.json("status", code=1)
+    assert (status["state"], status["findings"][-1]["cause"]) == ("failed", "job-wait-timeout")
+
+
+def test_two_jobs_of_one_spec_share_the_nodes_and_a_cancel_is_no_incident(site, model):
+    spec = model.spec(hosts="elsewhere[1-2]", key_file="missing.key")
+    jobs = [site.serve(spec, "--hold", nodes=2) for _ in range(2)]
+    pending = jobs[0].json("status", code=1)
+    assert (pending["state"], "JobHeldUser" in pending["summary"]) == ("waiting", True)
+    assert causes(jobs[0].json("stop", code=1)) == {"not-launched"}
+    for job in jobs:
+        site.run("scontrol", "update", f"JobId={job.number}", "ReqNodeList=node[1-2]")
+    site.run("scontrol", "release", ",".join(str(job.number) for job in jobs))
+    cancelled, kept = jobs
+    one, other = (job.serving() for job in jobs)
+    assert seats(one) == seats(other) == ["node1", "node2"]
+    assert one["endpoints"] != other["endpoints"]
+    assert len({job.files("*.key")[0].read_text() for job in jobs}) == 2
+    answer = cancelled.ask(one)
+
+    site.run("scancel", cancelled.number)  # proctrack/linuxproc signals the ranks too
+    assert cancelled.until_over() == "CANCELLED"
+    assert (kept.serving()["ranks"], kept.ask(other)) == (other["ranks"], answer)
+    site.run("scancel", kept.number)
+    for job in reversed(jobs):
+        job.assert_ended("CANCELLED")
+        assert (job.incidents(), job.files("g2")) == ([], [])
+        assert job.json("status", code=1)["state"] == "stopped"
+
+
+def test_a_cancel_drains_where_slurm_signals_the_task_alone(site, model):
+    site.track_processes_by("pgid")  # as proctrack/cgroup does, which these hosts cannot run
+    try:
+        job = site.serve(model.spec(stop_timeout=NEVER))
+        with requests_in_flight(site, model, job, job.serving()):
+            site.run("scancel", job.number)
+        job.assert_ended("CANCELLED")
+        assert job.incidents() == []
+    finally:
+        site.track_processes_by("linuxproc")
+
+
+def test_one_node_serves_on_the_gpus_that_slurm_gave_until_its_time_limit_drains_it(site, model):
+    machine, env = site.gpu_environment()
+    site.submit("--nodelist=node1", "--gpus-per-node=1", "--wrap=sleep infinity")
+    spec = model.spec(declares_gpus=False, stop_timeout=NEVER)
+    flags = json.loads(site.run("trtctl", "plan", spec, "--assume-gpus=3", "--json"))["sbatch"]
+    assert flags == ["--nodes=1", "--gpus-per-node=2"]
+    job = site.submit(*flags, "--nodelist=node1", "--time=10", site.script, spec, env=env)
+    status = job.serving()
+    assert [gpu["index"] for gpu in member(status, "node1")["gpus"]] == [1, 2]
+    visible = environment(site, status["ranks"][0])["CUDA_VISIBLE_DEVICES"]
+    assert visible == ",".join(machine.uuids[1:])
+
+    with requests_in_flight(site, model, job, status):
+        site.run("scontrol", "update", f"JobId={job.number}", "TimeLimit=1")
+    site.run("scancel", "--name=wrap")
+    site.until_idle()
+    job.assert_ended("COMPLETED")
+    assert "time limit" in job.json("status", code=1)["summary"]
+    assert job.incidents() == []
+
+
+def test_what_cannot_serve_fails_the_job_with_the_finding_in_its_output(site, model):
+    broken = Model(site, ranks=1)
+    (broken.folder / "engine/rank0.engine").unlink()
+    nowhere = site.write("nowhere.toml", 'model_repository = "nowhere"\n').name
+    expected = {
+        site.serve(broken.spec("broken")): "engine-file-missing",
+        site.serve(nowhere, nodes=2): "model-path-missing",
+        site.serve("unwritten.toml", nodes=1): "spec-unreadable",
+        site.serve(model.spec("few"), nodes=1): "not-enough-gpus",
+        site.serve(model.spec("none", declares_gpus=False), nodes=1): "not-enough-gpus",
+    }
+    bare = site.submit(site.script)
+    for job, cause in expected.items():
+        status = job.json("wait", code=1)
+        assert (status["state"], cause in causes(status)) == ("refused", True), status
+        assert job.output().count(f"[{cause}]") == 1
+        assert (job.until_over(), job.in_slurm("ExitCode")) == ("FAILED", "78:0")
+    assert (bare.until_over(), "TRTD_SPEC" in bare.output()) == ("FAILED", True)
+    assert bare.json("status", code=1)["state"] == "failed"
+    job.assert_ended("FAILED")
+    unknown = site.attempt("trtctl", "wait", "--job=99999")
+    assert (unknown.returncode, "[job-unknown]" in unknown.stderr) == (1, True)
+
+
+def test_a_spent_budget_fails_the_job(site):
+    crashing = Model(site, ranks=1)
+    faults.before_loading(crashing, "raise RuntimeError('planted')")
+    job = site.serve(crashing.spec(restart_budget=1), nodes=2)
+    job.assert_ended("FAILED")
+    assert re.search(r"error: .*planted", job.output())
+    assert "[restart-budget-spent]" in job.output()
+    assert job.json("status", code=1)["state"] == "failed"
+    assert len(job.incidents()) == 2
+
+
+def test_a_frozen_member_is_replaced_and_a_requeued_job_starts_afresh(site, model):
+    job = site.serve(model.spec(host_timeout=3))
+    first = job.serving()
+    job.signal("STOP", frozen := member(first, "node3"))
+    job.until_output("node3: Its trtd was frozen")
+    waiting.until(
+        lambda: member(job.serving(), "node3")["pid"] not in (None, frozen["pid"]), "its successor"
+    )
+    assert job.json("restart")["generation"] == 2
+
+    site.login.run("scontrol", "requeue", str(job.number))
+    waiting.until(lambda: job.in_slurm("JobState") == "PENDING", "the requeue")
+    assert job.json("status", code=1)["state"] == "waiting"
+    assert job.files("*.key") == []
+    site.login.run("scontrol", "update", f"JobId={job.number}", "StartTime=now")
+    again = job.serving()
+    assert (again["generation"], again["spec"] != first["spec"]) == (1, True)
+    job.json("stop")
+    job.assert_ended("COMPLETED")
+    assert job.output().count("Endpoints: ") == 2
