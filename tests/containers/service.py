@@ -1,0 +1,67 @@
+"""The tiny reference model, served from the image by the unit that containers/ has."""
+
+import re
+
+from tests.containers.podman import FILES, MODELS
+from tests.hosts.deployment import USER
+from tests.hosts.recovery import NEVER, Service
+
+UNIT_FILE = FILES / "trtd-container@.service"
+_PODMANS_LOCK = "libpod_lock"  # in /dev/shm, from its first use on
+
+
+class ContainerService(Service):
+    def __init__(self, cluster):
+        super().__init__(cluster)
+        self.container = f"trtd-{self.name}"
+        self.use_model("v1")
+        for host in self.hosts:
+            host.write(f"/etc/systemd/system/{self.unit}", UNIT_FILE.read_text())
+            host.run("usermod", "--append", "--groups=video", USER)  # as some sites' GPUs need
+
+    def use_model(self, version):
+        """Build it where the containers see it, for the next `write_spec`."""
+        build = ("trtctl", "demo-model", f"{MODELS}/{version}", "--tiny", "--ranks=2")
+        # The image has the server and its Python, where NVIDIA's has them.
+        self._model_keys = re.sub(r"(?m)^(tritonserver|PATH) = .*\n", "", self.hosts[0].run(*build))
+
+    def configure(self, settings):
+        """As `systemctl edit` does."""
+        for host in self.hosts:
+            host.write(f"/etc/systemd/system/{self.unit}.d/override.conf", f"[Service]\n{settings}")
+            host.run("systemctl", "daemon-reload")
+
+    def reset(self):
+        """Stop it, and undo what it remembers and what a test has set."""
+        self.systemctl("stop")
+        for host in self.hosts:
+            host.run("systemctl", "reset-failed")
+            host.run("rm", "-rf", f"/var/lib/trtd/{self.name}")
+        self.configure("")
+        self.write_spec()
+
+    def write_spec(self, **keys):
+        super().write_spec(stop_timeout=NEVER, **keys)
+
+    def incidents_so_far(self):
+        return [(i["generation"], i["host"], i["cause"]) for i in self.incidents(self.hosts[0])]
+
+    def inside(self, host, *argv):
+        return host.run("podman", "exec", self.container, *argv)
+
+    def kill_rank(self, status, rank):
+        """The status has the container's pids."""
+        seat = status["ranks"][rank]
+        self.inside(self.host(seat["host"]), "kill", "-KILL", str(seat["pid"]))
+
+    def pid_on_host(self, host, program):
+        return int(host.run("pgrep", f"--uid={USER}", "--exact", program))
+
+    def remains(self, host, *, but):
+        lasting = (f"trtd run {self.name}", _PODMANS_LOCK)  # the container's init, and the daemon
+        return [each for each in super().remains(host, but=but) if not each.endswith(lasting)]
+
+    def leftovers(self, host):
+        containers = host.run("podman", "ps", "--all", "--format={{.Names}}").split()
+        rest = (each for each in super().leftovers(host) if not each.endswith(_PODMANS_LOCK))
+        return [*rest, *containers]

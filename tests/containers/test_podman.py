@@ -1,0 +1,183 @@
+"""The image and its unit, under Podman on two hosts with a rank each."""
+
+import json
+import re
+
+import pytest
+
+from tests.containers import podman
+from tests.containers.service import ContainerService
+from tests.hosts import waiting
+from tests.hosts.deployment import USER, causes, finish
+from tests.hosts.recovery import HOST_LOST, LONG_ANSWER, LongRequest
+
+pytestmark = pytest.mark.hosts
+
+SECONDS = 8  # for a unit's timeouts, where a test outlasts them
+
+
+@pytest.fixture(scope="module")
+def installed(boot_for_module, layers):
+    return ContainerService(podman.boot_with_image(boot_for_module, layers, 2))
+
+
+@pytest.fixture
+def demo(installed):
+    """It has never run."""
+    installed.reset()
+    return installed
+
+
+@pytest.fixture
+def serving(installed):
+    """It serves, as an earlier test may have left it."""
+    if any(installed.status(host)["state"] != "serving" for host in installed.hosts):
+        installed.reset()
+        installed.start()
+    return installed
+
+
+def test_systemd_finds_no_fault_in_the_unit(installed):
+    done = installed.hosts[0].attempt("systemd-analyze", "verify", "--man=no", installed.unit)
+    assert (done.returncode, done.stdout + done.stderr) == (0, "")
+
+
+def test_status_readiness_and_the_watchdog_reach_systemd(demo):
+    head, worker = demo.hosts
+    demo.configure(f"TimeoutStartSec={SECONDS}\nWatchdogSec={SECONDS}\n")
+
+    def age():
+        return int(head.run("ps", "-o", "etimes=", str(demo.pid_on_host(head, "trtd"))))
+
+    start = demo.begin("start", head)
+    waiting.until(lambda: "Waiting for node2" in demo.status_line(head), "the status line")
+    waiting.until(lambda: age() > SECONDS, "the timeouts to pass")
+    assert head.properties(demo.unit, "SubState", "NRestarts") == {
+        "SubState": "start",
+        "NRestarts": "0",
+    }
+
+    late = demo.begin("start", worker)
+    finish([start])
+    demo.expected = demo.ask("node1:8000")
+    finish([late])
+    first = demo.one_gang()
+    waiting.until(lambda: demo.status_line(head).startswith("Serving"), "the status line")
+
+    head.run("systemctl", "daemon-reexec")  # as in an upgrade of systemd, whose socket is bound in
+    worker.run("kill", "-STOP", str(demo.pid_on_host(worker, "trtd")))
+    waiting.until(lambda: worker.property(demo.unit, "NRestarts") == "1", "a new daemon")
+    demo.assert_recovered(first, incidents=[(first["generation"], "node2", HOST_LOST)])
+    assert "Watchdog timeout" in demo.journal(worker)
+    # The healthy one has served for longer than the other was frozen.
+    assert head.properties(demo.unit, "SubState", "NRestarts") == {
+        "SubState": "running",
+        "NRestarts": "0",
+    }
+
+
+def test_a_rank_has_the_images_environment_and_the_units_confines(serving):
+    demo, host = serving, serving.hosts[1]
+    rank = demo.pid_on_host(host, "tritonserver")
+    assert host.processes()[rank].unit == demo.unit
+    assert host.processes()[rank].command.startswith(podman.SERVER_PYTHON)
+
+    def environment(text):
+        return dict(each.split("=", 1) for each in text.split("\0") if each)
+
+    given = environment(host.run("cat", f"/proc/{rank}/environ"))
+    of_image = environment(demo.inside(host, "env", "--null"))
+    assert given["PATH"] == of_image["PATH"]
+    assert "/opt/trtd/" not in given["PATH"]
+    assert given["PYTHONPATH"] == "/opt/server-packages"
+    assert given["STAND_IN_GPUS"] == "all"
+    assert "NOTIFY_SOCKET" not in given
+    demo.inside(host, "test", "-w", given["HOME"])
+    prefix = demo.inside(host, "python3", "-c", "import sys; print(sys.prefix)")
+    assert prefix.strip() == podman.SERVER_PYTHON
+
+    status = host.run("cat", f"/proc/{rank}/status")
+    assert re.search(r"CapBnd:\s+0+\nCapAmb:\s+0+\nNoNewPrivs:\s+1", status)
+    groups = host.run("id", "--groups", USER).split()
+    assert len(groups) == 2
+    assert re.search(r"Gid:\s+(\d+)", status)[1] == groups[0]
+    assert set(re.search("Groups:(.*)", status)[1].split()) == set(groups)
+
+    def limits(pid):
+        text = host.run("cat", f"/proc/{pid}/limits")
+        return [
+            re.search(rf"Max {name} +\w+ +(\w+)", text)[1]
+            for name in ("locked memory", "open files")
+        ]
+
+    assert limits(rank) == limits(host.property(demo.unit, "MainPID"))
+
+
+def test_a_killed_rank_comes_back_and_the_hosts_trtctl_tells_of_it(serving):
+    demo, (head, worker) = serving, serving.hosts
+    first, incidents = demo.one_gang(), demo.incidents_so_far()
+    invocations = [host.property(demo.unit, "InvocationID") for host in demo.hosts]
+    demo.kill_rank(first, 1)
+    incidents.append((first["generation"], "node2", "rank-killed"))
+    demo.assert_recovered(first, incidents=incidents)
+    assert [host.property(demo.unit, "InvocationID") for host in demo.hosts] == invocations
+
+    assert "Started HTTPService" in worker.run("trtctl", "logs", demo.name)
+    assert "rank-killed" in head.journal(f"--unit={demo.unit}", "--priority=warning")
+    findings = json.loads(demo.inside(worker, "trtctl", "check", "demo", "--json"))["findings"]
+    assert [each for each in findings if each["severity"] == "error"] == []
+
+
+def test_a_second_deployment_finds_the_gpu_locked(serving):
+    demo, host = serving, serving.hosts[0]
+    spec = host.run("cat", demo.spec_path).replace('["node1", "node2"]', '["node1"]')
+    spec = spec.replace("declared_gpus = 1", "declared_gpus = 2")
+    host.write("/etc/trtd/other.toml", f"port_base = 9000\n{spec}")
+    host.run("cp", f"/etc/systemd/system/{demo.unit}", "/etc/systemd/system/trtd@other.service")
+
+    def status():
+        return json.loads(host.attempt("trtctl", "status", "other", "--json").stdout)
+
+    host.run("systemctl", "start", "--no-block", "trtd@other")
+    try:
+        waiting.until(lambda: "gpu-taken" in causes(status()), "the other to see the lock")
+    finally:
+        host.run("systemctl", "stop", "trtd@other")
+
+
+def test_a_stop_lets_requests_finish_and_leaves_nothing(serving):
+    demo, head = serving, serving.hosts[0]
+    stream = LongRequest(demo, "node1:8000", stream=True)
+    waiting.until(stream.has_begun, "the stream's first token")
+
+    stop = demo.begin("stop", head)
+    waiting.until(lambda: not demo.ready([head]), "readiness to end")
+    assert stream.is_running()
+    assert len(stream.pieces()) == LONG_ANSWER
+    finish([stop])
+    demo.systemctl("stop")
+    demo.assert_stopped_cleanly()
+
+
+def test_a_stop_is_not_lost_on_an_entrypoint_that_still_runs(demo):
+    host = demo.hosts[0]
+    host.write(f"{podman.MODELS}/slow", "#!/bin/sh\nexec sleep infinity\n")
+    host.run("chmod", "+x", f"{podman.MODELS}/slow")
+    options = f"--volume={podman.MODELS}:{podman.MODELS} --entrypoint={podman.MODELS}/slow"
+    demo.configure(f'Environment="TRTD_PODMAN_OPTIONS={options}"\n')
+    demo.begin("start", host)
+    waiting.until(lambda: "sleep infinity" in demo.leftovers(host), "the entrypoint")
+    demo.systemctl("stop", [host])
+    demo.assert_stopped_cleanly([host])
+
+
+def test_a_refusal_exits_78_stays_down_and_status_still_says_why(demo):
+    host = demo.hosts[0]
+    demo.write_spec(load_timeuot=60)
+    assert demo.begin("start", host).wait(waiting.PATIENCE) != 0
+    unit = host.properties(demo.unit, "ActiveState", "ExecMainStatus", "NRestarts")
+    assert unit == {"ActiveState": "failed", "ExecMainStatus": "78", "NRestarts": "0"}
+    status = demo.status(host)
+    assert status["state"] == "refused"
+    assert "load_timeuot" in status["findings"][0]["message"]
+    assert demo.leftovers(host) == []
