@@ -235,3 +235,16 @@ def test_a_deployment_that_has_served_waits_instead(harm):
     assert [daemon.status().state for daemon in world.daemons] == ["waiting"] * 3
     world.set("h2", gpus=gpus, refusal=None)
     assert until_launch(world) < 4
+
+
+def test_a_job_ends_when_its_budget_is_spent():
+    world = World(3, restarts=Restarts(budget=2))
+    world.gives_up, world.model.crashes = True, True
+    world.start()
+    world.until(lambda: not world.daemons)
+    assert len(world.launched) == 3
+    for host in world.hosts.values():
+        assert host.outcome.state == "failed"
+        assert [each.cause for each in host.outcome.findings] == [
+            *("rank-exited", "restart-budget-spent")
+        ]

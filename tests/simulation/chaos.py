@@ -14,6 +14,7 @@ from trtd._spec.schema import Restarts, Timeouts
 # Short, so that more of them run out in a story.
 _TIMEOUTS = Timeouts(gather=2, load=12, host=6, stop=3, stall=4, hang=9)
 _RESTARTS = Restarts(budget=4, max_backoff=4)
+_REVISIONS = ("first", "second", "third", "bad")
 _RECOVERY = 90.0
 _TRACE_LINES = 120
 _STAY = 12.0  # longer than any timeout that watches a serving gang
@@ -127,14 +128,14 @@ class _Story:
         self.clock.note("story", "! the faults stop")
         self.over = True
         world.heal()
-        world.model.crashes = False
+        world.model.crashes, world.model.bad_revisions = False, ()
         spares = len(world.names) - world.shape.pp
         others = [name for name in world.names if name != world.pins.head]
         unmended = self.random.sample(others, self.random.randint(0, min(spares, len(others))))
         for name, host in world.hosts.items():
             world.thaw(name)
             if name not in unmended:
-                host.stuck, host.revision = False, "first"
+                host.stuck, host.revision, host.kept_revisions = False, "first", _REVISIONS
                 host.condition = host.hidden_condition = None
         stormy, world.network.weather = world.network.weather != Weather(), Weather()
         world.run(LONGEST_DELAY if stormy else 0)
@@ -157,6 +158,9 @@ class _Story:
         for daemon in world.daemons:
             errors = [f.cause for f in daemon.status().findings if f.severity == "error"]
             require(not errors, f"A serving gang shows no error, but {daemon.name} has {errors}.")
+            pin = daemon.node.member.pin
+            is_settled = pin and not pin.on_trial and pin.edition.revision == job.layout.revision
+            require(is_settled, f"What serves is pinned, but {daemon.name} has {pin}.")
 
     def _next_failure_is_recorded(self):
         world = self.world
@@ -173,7 +177,7 @@ class _Story:
     # Faults
 
     def _orders(self):
-        return [self._stop, self._stop_all, self._drain, self._restart]
+        return [self._stop, self._stop_all, self._drain, self._restart, self._reload]
 
     def _harms(self):
         return [
@@ -181,6 +185,7 @@ class _Story:
             *(self._partition, self._partition, self._cut_one_link, self._storm, self._storm),
             *(self._kill_rank, self._hang, self._break_probe, self._crash_loop, self._fail_gpu),
             *(self._condition, self._new_revision, self._slow_down, self._late_event),
+            self._bad_reload,
         ]
 
     def _host(self):
@@ -258,6 +263,13 @@ class _Story:
 
     def _new_revision(self):
         self._for_a_while(revision="second")
+
+    def _reload(self):
+        self.world.reload(self.random.choice(_REVISIONS[:-1]))
+
+    def _bad_reload(self):
+        self.world.model.bad_revisions = ("bad",)
+        self.world.reload("bad", in_place=self.clock.chance(0.3))
 
     def _slow_down(self):
         self.world.survey_time = (0.005, 1.5)

@@ -77,6 +77,7 @@ class Daemon:
             terms=Terms(deployment="model", digest="digest", text="all hosts"),
             timeouts=world.timeouts,
             restarts=world.restarts,
+            gives_up=world.gives_up,
             endpoints=Endpoints(http=f"{host.name}:8000"),
         )
         self.node = node.start(config.at(host.unix_time, self._now), host.saved, self._now)

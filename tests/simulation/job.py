@@ -19,6 +19,7 @@ class Model:
     teardown: tuple[float, float] = (0.02, 0.3)
     counts_iterations: bool = True
     crashes: bool = False  # its last rank, while loading
+    bad_revisions: tuple[str, ...] = ()  # which do so always
 
 
 def finding(cause, **more):
@@ -84,7 +85,8 @@ class Job:
                 launch.fault("rank-aborted", Weight.ECHO, launch.seat.first_rank)
 
     def _load(self):
-        if self._world.model.crashes and not self.broken:
+        model = self._world.model
+        if (model.crashes or self.layout.revision in model.bad_revisions) and not self.broken:
             self.lose_rank(self.layout.shape.world_size - 1, "rank-exited", Weight.CRASH)
         self.loaded = True
 

@@ -5,7 +5,7 @@ from tests.simulation.host import Daemon, Host
 from tests.simulation.job import Job, Model, finding
 from tests.simulation.network import Network
 from tests.simulation.referee import Referee, require
-from trtd._gang import events, incident
+from trtd._gang import events, incident, pin
 from trtd._gang.incident import Weight
 from trtd._gang.memory import Memory
 from trtd._model.facts import Shape
@@ -26,6 +26,7 @@ class World:
         self.pins = Pins(head)
         self.timeouts = timeouts or Timeouts()
         self.restarts = restarts or Restarts()
+        self.gives_up = False
         self.model = Model()
         self.survey_time = (0.005, 0.1)
         self.clock = Clock(seed)
@@ -112,6 +113,21 @@ class World:
     def stop(self, *names):
         for name in names or self.names:
             self.tell(name, events.StopAsked())
+
+    def reload(self, revision, *, in_place=False):
+        """Every host gets it, and a head is told that it has passed the checks."""
+        self.clock.note("operator", f"! reloads {revision}")
+        for host in self.hosts.values():
+            host.kept_revisions = () if in_place else (*host.kept_revisions, host.revision)
+            host.revision = revision
+        for daemon in [daemon for daemon in self.daemons if daemon.node.head][:1]:
+            member, edition = (
+                daemon.node.member,
+                pin.Edition(key="", revision=revision, pins=self.pins),
+            )
+            back = None if in_place else pin.way_back(member.pin)
+            newest = member.memory.highest_generation
+            daemon.emit(events.Pinned(pin.switched(member.pin, edition, back, newest)))
 
     def kill(self, name):
         self.clock.note(name, "! its daemon is killed")

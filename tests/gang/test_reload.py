@@ -1,0 +1,123 @@
+"""A deployment keeps the revision that has served, until a reload or a stop of all members."""
+
+import pytest
+
+from tests.gang.support import blamed, causes, serving, until_state
+from tests.simulation.job import finding
+from trtd._spec.schema import Restarts
+
+
+def revisions(world):
+    return [job.layout.revision for job in world.launched]
+
+
+def update_beside(world):
+    for host in world.names:
+        world.set(host, revision="second", kept_revisions=("first",))
+
+
+def until_next(world, job):
+    world.until(lambda: world.agreed() not in (None, job))
+    return world.agreed()
+
+
+def test_a_good_reload_is_one_launch_and_no_incident():
+    world, job = serving(4, spares=1)
+    world.reload("second")
+    until_next(world, job)
+    world.run(60)
+    assert revisions(world) == ["first", "second"]
+    assert blamed(world) == []
+
+
+@pytest.mark.parametrize("hosts", [1, 3])
+def test_a_reload_that_gives_no_token_goes_back_at_once(hosts):
+    world, job = serving(hosts)
+    world.model.bad_revisions = ("bad",)
+    world.reload("bad")
+    until_next(world, job)
+    world.run(60)
+    assert revisions(world) == ["first", "bad", "first"]
+    assert ("reload-rolled-back", "") in causes(world, "h1")
+
+
+def test_a_new_head_finishes_the_trial_of_a_lost_one():
+    world, job = serving(4, spares=1)
+    world.model.bad_revisions, world.model.load = ("bad",), (20, 20)
+    world.reload("bad")
+    world.until(lambda: len(world.launched) == 2)
+    world.run(1)
+    world.cut_power("h1")
+    world.model.load = (1, 1)
+    assert until_next(world, job).layout.hosts == ("h2", "h3", "h4")
+    assert revisions(world) == ["first", "bad", "first"]
+
+
+def test_a_revision_that_cannot_be_launched_after_all_goes_back():
+    world, job = serving(3)
+    world.reload("second")
+    world.set("h2", revision="first")
+    until_next(world, job)
+    assert revisions(world) == ["first", "first"]
+    assert {"reload-rolled-back", "revision-changed"} <= {each for each, _ in causes(world, "h3")}
+
+
+def test_with_no_way_back_the_new_one_is_tried_again_until_a_reload_ends_the_back_off():
+    world, job = serving(3, restarts=Restarts(budget=2, max_backoff=3000))
+    world.model.bad_revisions = ("bad",)
+    world.reload("bad", in_place=True)
+    world.until(lambda: world.status("h1").failures == 3)
+    until_state(world, "h1", "backoff")
+    assert ("reload-no-way-back", "") in causes(world, "h1")
+    world.model.bad_revisions = ()  # as after a new `tritonserver`, which is no new revision
+    world.reload("bad", in_place=True)
+    until_next(world, job)
+    assert causes(world, "h1") == set()
+
+
+def test_daemons_that_restart_one_by_one_keep_the_revision():
+    world, job = serving(3)
+    update_beside(world)
+    for host in world.names:
+        world.kill(host)
+        world.start(host)
+        job = until_next(world, job)
+    assert set(revisions(world)) == {"first"}
+
+
+def test_a_restart_of_all_at_once_takes_the_new_one_though_some_are_quicker():
+    world, job = serving(4, spares=1)
+    world.model.drain = (5, 5)
+    update_beside(world)
+    world.stop()
+
+    def restart():
+        world.start()
+        return world.agreed() not in (None, job)
+
+    world.until(restart)
+    assert revisions(world) == ["first", "second"]
+
+
+def test_a_spare_that_slept_through_a_restart_does_not_bring_the_old_one_back():
+    world, job = serving(4, spares=1)
+    world.freeze("h4")
+    world.stop("h1", "h2", "h3")
+    world.until(lambda: len(world.daemons) == 1)
+    update_beside(world)
+    world.start()
+    world.until(lambda: len(world.launched) == 2)
+    world.thaw("h4")
+    until_next(world, job)
+    world.run(30)
+    assert revisions(world) == ["first", "second"]
+    assert world.status("h4").revision == "second"
+
+
+def test_a_daemon_that_starts_in_the_middle_of_an_update_waits_and_is_not_refused():
+    world, _ = serving(3)
+    world.kill("h2")
+    world.set("h2", refusal=finding("engine-file-missing"))
+    world.start("h2")
+    world.run(30)
+    assert world.status("h2").state == "waiting"
