@@ -1,0 +1,117 @@
+"""What a head makes of what its hosts have staged."""
+
+import msgspec
+import pytest
+
+from trtd._findings import Finding
+from trtd._gang.messages import Terms
+from trtd._gang.pin import Edition, Pin
+from trtd._model.facts import Shape
+from trtd._plan.inventory import Gpu, Inventory
+from trtd._reload.messages import Candidate, Staged
+from trtd._reload.verdict import Situation, decide
+
+OLD = Edition(key="old", revision="old")
+PIN = Pin(edition=OLD, after=4)
+UNREADABLE = (Finding(cause="engine-file-missing", message="Gone.", remedy="Copy it."),)
+
+
+def staged(new, *, parts=None, tp=2, **changes):
+    inventory = Inventory(
+        gpus=(Gpu(id="0", index=0),), shape=Shape(tp=tp, release=(1, 0)), revision=new
+    )
+    edition = Edition(key=new, revision=new)
+    usual = Staged(
+        terms=Terms(deployment="model", digest="abc", text="h[1-3]"),
+        public_key=b"key",
+        candidate=Candidate(edition=edition, inventory=inventory, parts=parts or {}),
+        pin=PIN,
+        revision="old",
+        can_go_back=True,
+        has_ranks=True,
+    )
+    return msgspec.structs.replace(usual, **changes)
+
+
+def verdict(new="new", *, everywhere=None, spare=None, **situation):
+    """h1 and h2 have ranks. `spare` is h3's answer."""
+    everywhere = everywhere or {}
+    answers = {"h1": staged(new, **everywhere), "h2": staged(new, **everywhere)}
+    answers["h3"] = spare or staged(new, **{**everywhere, "has_ranks": False})
+    for host in situation.get("absent", ()):
+        del answers[host]
+    return decide(Situation(answers=answers, generation=7, **situation))
+
+
+def told(decided):
+    return [(each.cause, each.severity, each.where) for each in decided.findings]
+
+
+def test_a_new_revision_goes_on_trial_with_the_old_one_to_fall_back_on():
+    decided = verdict()
+    assert (decided.result, told(decided)) == ("switching", [])
+    pin = decided.pin
+    assert (pin.edition.revision, pin.fallback, pin.on_trial, pin.after) == ("new", OLD, True, 7)
+
+
+def test_the_same_revision_on_trial_is_followed_and_another_keeps_its_fallback():
+    trial = verdict().pin
+    assert verdict(everywhere={"pin": trial}).pin == trial
+    third = verdict("third", everywhere={"pin": trial}).pin
+    assert (third.edition.revision, third.fallback) == ("third", OLD)
+
+
+def test_old_files_that_have_changed_are_no_way_back_and_it_says_so():
+    decided = verdict(everywhere={"can_go_back": False})
+    assert (decided.result, decided.pin.fallback) == ("switching", None)
+    assert told(decided) == [("reload-no-way-back", "warning", "h[1-2]")]
+
+
+@pytest.mark.parametrize(
+    ("spare", "cause"),
+    [
+        (staged("other"), "revision-mismatch"),
+        (staged("new", public_key=b"other"), "mesh-key-mismatch"),
+        (staged("new", terms=Terms(deployment="model", digest="x", text="")), "host-list-mismatch"),
+        (staged("new", candidate=None, faults=UNREADABLE), "engine-file-missing"),
+        (UNREADABLE, "engine-file-missing"),
+    ],
+)
+def test_one_host_that_differs_refuses_it_even_if_it_is_a_spare(spare, cause):
+    decided = verdict(spare=spare)
+    assert (decided.result, decided.pin) == ("refused", None)
+    assert told(decided) == [(cause, "error", "h3")]
+
+
+def test_a_difference_is_named():
+    ours = {"a": "1", "b": "1", "c": "1"}
+    theirs = staged("other", parts={"a": "1", "b": "2", "d": "1", "e": "1"})
+    (found,) = verdict(everywhere={"parts": ours}, spare=theirs).findings
+    assert found.message == "Its model differs from that on h[1-2], in b, c, d and 1 more."
+
+
+@pytest.mark.parametrize("spare", [staged("other"), staged("", candidate=None, faults=UNREADABLE)])
+def test_the_model_of_a_drained_host_does_not_count(spare):
+    spare = msgspec.structs.replace(spare, drained=True, has_ranks=False)
+    assert verdict(spare=spare).result == "switching"
+
+
+def test_an_absent_host_matters_only_if_it_serves():
+    decided = verdict(absent=["h3"], serving_on=["h1", "h2"])
+    assert (decided.result, told(decided)) == ("switching", [("host-absent", "warning", "h3")])
+    assert verdict(absent=["h2"], serving_on=["h1", "h2"]).result == "refused"
+
+
+def test_new_settings_of_a_spare_alone_need_no_launch():
+    spare = staged("old", has_ranks=False, has_changed=True, needs_launch=True)
+    decided = verdict("old", spare=spare)
+    assert (decided.result, decided.pin.edition.key) == ("applied", "old")
+    assert verdict("old", everywhere={"needs_launch": True}).result == "switching"
+
+
+def test_with_too_few_hosts_settings_are_taken_up_but_no_pinned_revision_is_replaced():
+    waiting = {"has_ranks": False, "has_changed": True, "needs_launch": True, "tp": 4}
+    assert verdict("old", everywhere=waiting).result == "applied"
+    assert verdict("new", everywhere=waiting).result == "refused"
+    never_served = verdict("new", everywhere={**waiting, "pin": None})
+    assert (never_served.result, never_served.pin) == ("applied", None)
