@@ -6,7 +6,7 @@ RUN := "$(VENV)/bin/python" -m
 
 help:
 	@echo 'make demo      serve a real model from three ranks on this machine'
-	@echo 'make test      run every test; those that boot hosts need root'
+	@echo 'make test      run every test; hosts need root, and other Pythons micromamba'
 	@echo 'make quick     run the tests that need no server and no download'
 	@echo 'make lint      check style and types'
 	@echo 'make bench     time notice and recovery, beside a bare mpirun'
@@ -23,16 +23,18 @@ demo: demo-tools
 test: dev-tools
 	@scripts/install-system mpirun
 	@[ "$$(id -u)" != 0 ] || scripts/install-system test-hosts
-	@$(RUN) tests.hosts.prepare
-	$(RUN) pytest
+	$(RUN) tests.lanes
 
 quick: dev-tools
-	$(RUN) pytest -m "not cluster and not hosts and not hub"
+	$(RUN) pytest -m "not (cluster or hosts or hub or index)"
 
 lint: dev-tools
 	$(RUN) ruff check .
 	$(RUN) ruff format --check .
 	$(RUN) mypy
+	@if $(RUN) pip show --quiet ansible-lint 2>/dev/null || [ -n "$$CI" ]; then set -x; \
+		bin=$$(cd "$(VENV)/bin" && pwd) && cd ansible && PATH="$$bin:$$PATH" ansible-lint --offline; \
+	else echo 'ansible/ was not checked: ansible-lint needs Python 3.11 or later.'; fi
 
 bench: dev-tools
 	@scripts/install-system mpirun
@@ -45,7 +47,7 @@ simulate: dev-tools
 
 clean:
 	if [ -f "$(VENV)/pyvenv.cfg" ]; then rm -r -- "$(VENV)"; fi
-	rm -rf dist .hypothesis .mypy_cache .pytest_cache .ruff_cache
+	rm -rf dist .ansible ansible/.ansible .hypothesis .mypy_cache .pytest_cache .ruff_cache
 	find trtd tests -name __pycache__ -prune -exec rm -r {} +
 
 demo-tools:
@@ -53,3 +55,5 @@ demo-tools:
 
 dev-tools:
 	@scripts/install-venv "$(VENV)" demo,dev
+	@# Or else, where PYTHONDONTWRITEBYTECODE is set, every daemon and command compiles trtd anew.
+	@$(RUN) compileall -q trtd

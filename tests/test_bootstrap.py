@@ -14,9 +14,10 @@ import pytest
 CHECKOUT = Path(__file__).parents[1]
 TOOLS = ("cat", "cksum", "dirname", "env", "grep", "mktemp", "rm")
 INSTALL = "apt-get install --yes --no-install-recommends -o DPkg::Lock::Timeout=300"
-FOR_HOSTS = ("curl", "debootstrap", "eu-stack", "ip", "nft", "systemd-nspawn")
+FOR_HOSTS = ("curl", "debootstrap", "eu-stack", "git", "ip", "nft", "ssh", "systemd-nspawn")
 
 # What this Python is made to report before it runs the real check.
+FITTING = "sys.version_info = (3, 12, 1); ctypes.util.find_library = lambda name: name"
 TOO_NEW = "sys.version_info = (3, 13, 1); platform.python_version = lambda: '3.13.1'"
 TOO_OLD = "sys.version_info = (3, 9, 2); platform.python_version = lambda: '3.9.2'"
 NO_VENV = "sys.modules['ensurepip'] = None"
@@ -47,7 +48,7 @@ class Machine:
     def python(self, name, pretence="pass"):
         code = (
             "import ctypes.util, os, platform, runpy, sys, sysconfig; sysconfig.get_config_vars(); "
-            f"{pretence}; runpy.run_path(sys.argv[1], run_name='__main__')"
+            f"{FITTING}; {pretence}; runpy.run_path(sys.argv[1], run_name='__main__')"
         )
         return self.program(name, f'exec {shlex.join([sys.executable, "-c", code])} "$@"')
 

@@ -121,20 +121,18 @@ def test_it_needs_no_root():
     if os.geteuid() != 0:
         pytest.skip("The other tests here run without root.")
     # The tests' own Python and checkout may lie where only root can read.
-    python = Path(f"/usr/bin/python3.{sys.version_info.minor}")
-    if not python.exists():
-        skip_outside_ci(f"Another user needs {python} to run this.")
+    bind = 'mkdir -m 755 python && mount --rbind "$0" python && exec "$@"'
+    as_nobody = ["setpriv", f"--reuid={NOBODY}", f"--regid={NOBODY}", "--clear-groups"]
+    before = ["unshare", "--mount", "--propagation=private", "sh", "-c", bind, sys.base_prefix]
     with tempfile.TemporaryDirectory() as folder:
         os.chmod(folder, 0o755)
         for package in (trtd, msgspec):
             shutil.copytree(package.__path__[0], Path(folder, package.__name__))
+        python = f"{folder}/python/bin/python3.{sys.version_info.minor}"
         printed = subprocess.check_output(
-            [python, "-c", ENTER_AND_REPORT],
+            [*before, *as_nobody, python, "-c", ENTER_AND_REPORT],
             cwd=folder,
-            env={"PATH": "/usr/bin:/bin"},
-            user=NOBODY,
-            group=NOBODY,
-            extra_groups=[],
+            env={"PATH": "/usr/bin:/bin", "LD_LIBRARY_PATH": f"{folder}/python/lib"},
             text=True,
         )
     assert printed == f"{NOBODY} one\n"

@@ -5,7 +5,7 @@ import errno
 import resource
 import shutil
 import sys
-from importlib import metadata
+import sysconfig
 from pathlib import Path
 
 import msgspec
@@ -22,7 +22,7 @@ from trtd._checks.sizes import GIB, MIB
 from trtd._host.survey import Surveyor
 from trtd._plan.inventory import Inventory
 
-WHEEL = Path(str(metadata.distribution("nvidia-pytriton").locate_file("pytriton/tritonserver")))
+WHEEL = Path(sysconfig.get_path("platlib"), "pytriton/tritonserver")
 BACKEND = WHEEL / "backends/python/libtriton_python.so"
 PLAIN = "world_size = 2\nprobe = { numbers = [1] }\n"
 
@@ -64,6 +64,7 @@ def libraries(tmp_path):
     return libraries
 
 
+@pytest.mark.triton
 def test_a_backend_that_is_missing_broken_and_then_mended(libraries):
     whole = BACKEND.read_bytes()
     assert "Triton has no backend 'python'" in libraries(None)
@@ -74,6 +75,7 @@ def test_a_backend_that_is_missing_broken_and_then_mended(libraries):
     assert libraries(whole) == ""
 
 
+@pytest.mark.triton
 def test_a_server_that_loses_its_libraries_is_named(libraries, tmp_path):
     assert libraries(BACKEND.read_bytes()) == ""
     (tmp_path / "nvidia_pytriton.libs").unlink()

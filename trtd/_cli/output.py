@@ -9,6 +9,7 @@ from typing import Any, NoReturn, TypeVar
 import click
 import msgspec
 
+from trtd._cli import completing, examples
 from trtd._findings import Finding, TrtdError
 from trtd._words import one_line
 
@@ -19,7 +20,19 @@ HELP_OPTIONS = {"help_option_names": ["-h", "--help"], "max_content_width": 100}
 
 
 class Group(click.Group):
-    """Shows a TrtdError as findings, in JSON if that was asked for, and exits with 1."""
+    """Shows a TrtdError as findings, in JSON if that was asked for, and exits with 1.
+
+    It gives every command its examples, and the completion of SPEC and HOST.
+    """
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if command := super().get_command(ctx, cmd_name):
+            _equip(command, f"{self.name} {cmd_name}")
+        return command
+
+    def format_epilog(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        self.epilog = examples.epilog(self.name or "")
+        super().format_epilog(ctx, formatter)
 
     def invoke(self, ctx: click.Context) -> object:
         try:
@@ -40,6 +53,17 @@ class Group(click.Group):
             )
             print_findings([finding], err=True)
         sys.exit(1)
+
+
+def _equip(command: click.Command, words: str) -> None:
+    command.epilog = examples.epilog(words)
+    command.short_help = command.get_short_help_str(limit=200)  # the first sentence, whole
+    for parameter in command.params:
+        if parameter.type is click.STRING:
+            parameter.type = completing.BY_PARAMETER.get(parameter.name or "", click.STRING)
+    if isinstance(command, click.Group):
+        for name, each in command.commands.items():
+            _equip(each, f"{words} {name}")
 
 
 def json_option(command: F) -> F:

@@ -4,6 +4,7 @@ import importlib.metadata
 import os
 import re
 import shlex
+from collections.abc import Callable
 from pathlib import Path
 
 from trtd._cli.output import refuse
@@ -31,6 +32,7 @@ def own_bin_dir() -> Path:
 def text(path: Path, bin_dir: Path | None) -> str:
     """A container's files keep the paths of its image, and the examples name no command."""
     plain = path.read_text(encoding="utf-8")
+    quote: Callable[[str], str]
     if path.parent.name == "units":
         pattern, quote = _UNIT_COMMAND, _for_unit
     elif path.parent.name == "slurm":

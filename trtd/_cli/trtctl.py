@@ -4,10 +4,12 @@ import click
 
 from trtd._cli import (
     check,
+    completion,
     demo,
     explain,
     files,
     incidents,
+    init,
     keygen,
     logs,
     operate,
@@ -23,17 +25,17 @@ _COMMANDS = [
     *(status.status, status.wait, check.check, plan.plan, keygen.keygen, logs.logs),
     *(reload.reload, stop.stop, operate.restart, operate.retry, operate.drain, operate.resume),
     *(incidents.incidents, explain.explain, quarantine.quarantine, demo.demo, demo.demo_model),
-    *(files.files, files.install),
+    *(files.files, files.install, init.init, completion.completion),
 ]
 
 
-@click.group(cls=Group, commands=_COMMANDS, context_settings=HELP_OPTIONS)
+@click.group("trtctl", cls=Group, commands=_COMMANDS, context_settings=HELP_OPTIONS)
 @click.version_option(package_name="trtd")
 def main() -> None:
     """Look at and operate trtd's deployments, from any of their hosts.
 
     SPEC is a path, or a NAME for /etc/trtd/NAME.toml. It may be left out where only one
-    deployment runs. To see trtd at work on this machine, try `trtctl demo --tour`.
+    deployment runs.
     """
 
 

@@ -1,0 +1,101 @@
+"""`trtctl install`, into a folder with the real systemd-sysusers, and on a host."""
+
+import json
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+
+from tests.cli.support import as_json, trtctl
+from tests.hosts import waiting
+from tests.hosts.needs import skip_outside_ci
+
+UNIT, USERS = "etc/systemd/system/trtd@.service", "etc/sysusers.d/trtd.conf"
+FIRST_RELEASE = Path(__file__).parent / "first_release"
+
+
+@pytest.fixture
+def root(tmp_path):
+    if os.geteuid() != 0 or not shutil.which("systemd-sysusers"):
+        skip_outside_ci("Installing needs root and systemd-sysusers.")
+    folder = tmp_path / "an image"
+    for name in (UNIT, USERS):
+        (folder / name).parent.mkdir(parents=True)
+    return folder
+
+
+def install(root, *options):
+    return as_json(root.parent, "install", "--root", root, *options)
+
+
+def changed(root, *options):
+    status, result = install(root, *options)
+    assert status == 0, result
+    return [str(Path(path).relative_to(root)) for path in result["changed"]]
+
+
+def test_it_installs_once_and_replaces_its_own_files(root):
+    assert changed(root) == [USERS, UNIT]
+    assert (root / "etc/passwd").read_text().startswith("trtd:")
+    assert (root / "etc/trtd").is_dir()
+    printed = trtctl(root.parent, "files", "trtd@.service").stdout
+    assert (root / UNIT).read_text().partition("\n")[2] == printed
+    assert changed(root) == []
+    assert changed(root, "--bin-dir", "/opt/new") == [UNIT]
+    assert "\nExecStart=/opt/new/trtd run %i\n" in (root / UNIT).read_text()
+
+
+def test_it_replaces_the_files_that_were_copied_from_the_first_release(root):
+    shutil.copy(FIRST_RELEASE / "trtd@.service", root / UNIT)
+    shutil.copy(FIRST_RELEASE / "trtd.sysusers", root / USERS)
+    assert changed(root) == [USERS, UNIT]
+
+
+def test_an_edited_file_is_replaced_only_by_force(root):
+    changed(root)
+    edited = (root / UNIT).read_text().replace("WatchdogSec=30", "WatchdogSec=60")
+    (root / UNIT).write_text(edited)
+    (root / USERS).unlink()
+    status, result = install(root)
+    assert status == 1
+    assert [(each["cause"], each["where"]) for each in result["findings"]] == [
+        ("file-edited", str(root / UNIT))
+    ]
+    assert (root / UNIT).read_text() == edited
+    assert not (root / USERS).exists()
+    assert changed(root, "--force") == [USERS, UNIT]
+
+
+def test_a_link_is_never_written_through(root):
+    (root / "mine").write_text("kept")
+    (root / UNIT).symlink_to(root / "mine")
+    assert install(root)[1]["findings"][0]["cause"] == "file-edited"
+    assert changed(root, "--force") == [USERS, UNIT]
+    assert (root / "mine").read_text() == "kept"
+
+
+@pytest.mark.hosts
+def test_on_a_host_it_gives_a_unit_that_runs_or_says_why_not(boot):
+    [host] = boot(1).hosts
+
+    def refusal(*before, options=()):
+        done = host.attempt(*before, "trtctl", "install", "--json", *options)
+        assert done.returncode == 1, done
+        return json.loads(done.stdout)["findings"][0]["cause"]
+
+    assert refusal("runuser", "-u", "nobody", "--") == "root-needed"
+    host.run("sh", "-c", f"rm /{UNIT} /{USERS} && rmdir /etc/trtd && userdel trtd")
+    host.run("ln", "-s", "/opt/trtd/bin", "/root/bin")
+    assert refusal(options=["--bin-dir", "/root/bin"]) == "bin-dir-unusable"
+    assert host.attempt("test", "-e", f"/{UNIT}").returncode == 1
+
+    odd = "/opt/my $HOME ${TERM} 100%n"
+    host.run("ln", "-s", "/opt/trtd/bin", odd)
+    host.run("sh", "-c", 'umask 077 && trtctl install --bin-dir "$0"', odd)
+    assert host.run("stat", "-c", "%a", "/etc/trtd", f"/{UNIT}").split() == ["755", "644"]
+    host.write("/etc/trtd/wrong.toml", "colour = 1\n")
+    host.run("systemctl", "start", "--no-block", "trtd@wrong")
+    waiting.until(lambda: host.property("trtd@wrong", "ExecMainStatus") != "0", "the daemon's exit")
+    assert host.property("trtd@wrong", "ExecMainStatus") == "78"
+    assert '"colour" is not a key' in host.attempt("trtctl", "status", "wrong").stdout

@@ -1,0 +1,171 @@
+"""The examples at the end of each command's help."""
+
+import textwrap
+
+EXAMPLES = {
+    "trtd": """
+        # What the unit trtd@mixtral runs. trtctl does all else
+        trtd run mixtral
+    """,
+    "trtd job": """
+        # The last line of the batch script, in short
+        srun --ntasks-per-node=1 --no-kill trtd job ./mixtral.toml
+    """,
+    "trtd run": """
+        # The deployment of /etc/trtd/mixtral.toml
+        trtd run mixtral
+        # By hand, on a machine whose name is not the one in the spec
+        trtd run ./mixtral.toml --host gpu02
+    """,
+    "trtctl": """
+        # See it serve and recover, with no GPU
+        trtctl demo --tour
+        # From a model to a deployment
+        sudo trtctl install
+        sudo trtctl init /models/mixtral mixtral --hosts 'gpu[01-05]'
+        sudo trtctl keygen
+        sudo systemctl start --no-block trtd@mixtral
+        trtctl wait mixtral
+        # A command's options and examples
+        trtctl status --help
+    """,
+    "trtctl check": """
+        # As the user that will serve, before the first start
+        sudo -u trtd trtctl check mixtral
+        # Only the files, on any machine
+        trtctl check ./mixtral.toml --offline
+        # Try MPI between the hosts too
+        sudo trtctl check mixtral --collective
+    """,
+    "trtctl completion": """
+        # In ~/.bashrc, or in ~/.zshrc after compinit
+        eval "$(trtctl completion bash)"
+        eval "$(trtctl completion zsh)"
+        # Once, for fish
+        trtctl completion fish > ~/.config/fish/conf.d/trtd.fish
+    """,
+    "trtctl demo": """
+        # An answer, a killed rank and the recovery
+        trtctl demo --tour
+        # A cluster to try things on, with no download
+        trtctl demo --tiny --spares 1 --dir /tmp/demo
+        trtctl status /tmp/demo/demo.toml
+    """,
+    "trtctl demo-model": """
+        # A smoke test of three hosts. On each:
+        echo 'hosts = "gpu[01-03]"' > /etc/trtd/smoke.toml
+        trtctl demo-model /srv/trtd-smoke --tiny --ranks 3 >> /etc/trtd/smoke.toml
+    """,
+    "trtctl drain": """
+        # Before maintenance. It returns when other hosts serve
+        trtctl drain gpu02
+        # Though serving stops until it is resumed
+        trtctl drain gpu02 mixtral --force
+    """,
+    "trtctl explain": """
+        trtctl explain slurm-4410.out
+        journalctl -u triton | trtctl explain
+        # Why generation 7 of a deployment failed
+        trtctl explain --incident 7 mixtral
+    """,
+    "trtctl files": """
+        trtctl files
+        # A batch script to adapt to your site
+        trtctl files serve.sbatch > serve.sbatch
+        # The unit, for hosts that have trtd elsewhere
+        trtctl files trtd@.service --bin-dir /opt/trtd/bin
+    """,
+    "trtctl incidents": """
+        trtctl incidents
+        # That of generation 7
+        trtctl incidents 7
+    """,
+    "trtctl incidents list": """
+        # With a SPEC, it needs no daemon
+        trtctl incidents list mixtral
+    """,
+    "trtctl incidents show": """
+        trtctl incidents show
+        trtctl incidents show 7 mixtral --json
+    """,
+    "trtctl init": """
+        # Writes ./mixtral.toml, for this host alone
+        trtctl init /models/mixtral
+        # Writes /etc/trtd/mixtral.toml
+        sudo trtctl init /models/mixtral mixtral --hosts 'gpu[01-05]'
+        # A model with neither engines nor a model.yaml
+        trtctl init /models/custom --world-size 4
+    """,
+    "trtctl install": """
+        sudo /opt/trtd/bin/trtctl install
+        # While an image is built, where no systemd runs
+        trtctl install --root /
+    """,
+    "trtctl keygen": """
+        sudo trtctl keygen
+        # For a spec in the current folder
+        trtctl keygen ./cluster.key
+    """,
+    "trtctl logs": """
+        # Rank 0, also across restarts
+        trtctl logs --follow
+        # The last words of rank 3 in generation 7
+        trtctl logs mixtral --rank 3 --generation 7 --lines 50
+    """,
+    "trtctl plan": """
+        trtctl plan mixtral
+        # Far from the cluster
+        trtctl plan ./mixtral.toml --assume-gpus 8
+        trtctl plan mixtral --hostfile --mpirun
+    """,
+    "trtctl quarantine": """
+        trtctl quarantine list
+        trtctl quarantine clear --host gpu02 --gpu 3
+    """,
+    "trtctl quarantine clear": """
+        # After a repair
+        trtctl quarantine clear --host gpu02 --gpu 3
+        trtctl quarantine clear mixtral --all
+    """,
+    "trtctl quarantine list": """
+        trtctl quarantine list mixtral
+    """,
+    "trtctl reload": """
+        # On any one host, once the spec, key or model has changed on all
+        trtctl reload mixtral
+    """,
+    "trtctl restart": """
+        trtctl restart mixtral --timeout 900
+    """,
+    "trtctl resume": """
+        # After maintenance
+        trtctl resume gpu02
+    """,
+    "trtctl retry": """
+        # Once the cause of the failures is mended
+        trtctl retry mixtral
+    """,
+    "trtctl status": """
+        trtctl status
+        trtctl status mixtral --watch
+        # Where to send requests
+        trtctl status mixtral --json | jq -r .endpoints.http
+        # A Slurm job, from the login node
+        trtctl status --job 4410
+    """,
+    "trtctl stop": """
+        # Let requests finish, and end the Slurm job
+        trtctl stop --job 4410
+    """,
+    "trtctl wait": """
+        trtctl wait mixtral --timeout 1800
+        # For the recovery from a fault in generation 7
+        trtctl wait mixtral --after 7
+    """,
+}
+
+
+def epilog(command: str) -> str | None:
+    lines = textwrap.dedent(EXAMPLES.get(command, "")).strip()
+    # After \b, click wraps no line of the paragraph.
+    return f"\b\nExamples:\n{textwrap.indent(lines, '  ')}" if lines else None
