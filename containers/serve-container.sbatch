@@ -51,5 +51,5 @@ trap : TERM
 
 # One task a node.
 srun --nodes="$SLURM_JOB_NUM_NODES" --ntasks="$SLURM_JOB_NUM_NODES" --ntasks-per-node=1 \
-    --no-kill --kill-on-bad-exit=0 --wait=0 --mpi=none --cpu-bind=none --export=ALL \
+    --no-kill --kill-on-bad-exit=0 --wait=0 --mpi=none --export=ALL \
     "$@" /usr/local/bin/trtd job -- "$spec_folder/${spec##*/}"

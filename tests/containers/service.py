@@ -14,16 +14,13 @@ class ContainerService(Service):
     def __init__(self, cluster):
         super().__init__(cluster)
         self.container = f"trtd-{self.name}"
-        self.use_model("v1")
+        # The same folder, by the name that the containers know.
+        build = ("trtctl", "demo-model", f"{MODELS}/{self.name}", "--tiny", "--ranks=2")
+        # The image has the server and its Python, where NVIDIA's has them.
+        self._model_keys = re.sub(r"(?m)^(tritonserver|PATH) = .*\n", "", self.hosts[0].run(*build))
         for host in self.hosts:
             host.write(f"/etc/systemd/system/{self.unit}", UNIT_FILE.read_text())
             host.run("usermod", "--append", "--groups=video", USER)  # as some sites' GPUs need
-
-    def use_model(self, version):
-        """Build it where the containers see it, for the next `write_spec`."""
-        build = ("trtctl", "demo-model", f"{MODELS}/{version}", "--tiny", "--ranks=2")
-        # The image has the server and its Python, where NVIDIA's has them.
-        self._model_keys = re.sub(r"(?m)^(tritonserver|PATH) = .*\n", "", self.hosts[0].run(*build))
 
     def configure(self, settings):
         """As `systemctl edit` does."""

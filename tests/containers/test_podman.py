@@ -34,7 +34,16 @@ def serving(installed):
     if any(installed.status(host)["state"] != "serving" for host in installed.hosts):
         installed.reset()
         installed.start()
+    installed.configure("")
     return installed
+
+
+def environment(text):
+    return dict(each.split("=", 1) for each in text.split("\0") if each)
+
+
+def environment_of_rank(demo, host):
+    return environment(host.run("cat", f"/proc/{demo.pid_on_host(host, 'tritonserver')}/environ"))
 
 
 def test_systemd_finds_no_fault_in_the_unit(installed):
@@ -82,10 +91,7 @@ def test_a_rank_has_the_images_environment_and_the_units_confines(serving):
     assert host.processes()[rank].unit == demo.unit
     assert host.processes()[rank].command.startswith(podman.SERVER_PYTHON)
 
-    def environment(text):
-        return dict(each.split("=", 1) for each in text.split("\0") if each)
-
-    given = environment(host.run("cat", f"/proc/{rank}/environ"))
+    given = environment_of_rank(demo, host)
     of_image = environment(demo.inside(host, "env", "--null"))
     assert given["PATH"] == of_image["PATH"]
     assert "/opt/trtd/" not in given["PATH"]
@@ -126,6 +132,23 @@ def test_a_killed_rank_comes_back_and_the_hosts_trtctl_tells_of_it(serving):
     assert "rank-killed" in head.journal(f"--unit={demo.unit}", "--priority=warning")
     findings = json.loads(demo.inside(worker, "trtctl", "check", "demo", "--json"))["findings"]
     assert [each for each in findings if each["severity"] == "error"] == []
+
+
+def test_systemctl_reload_switches_to_a_new_spec_and_fails_on_a_wrong_one(serving):
+    demo, worker = serving, serving.hosts[1]
+    first, incidents = demo.one_gang(), demo.incidents_so_far()
+    demo.write_spec(load_timeuot=60)
+    assert worker.attempt("systemctl", "reload", demo.unit).returncode != 0
+    worker.run("journalctl", "--sync")
+    assert "load_timeuot" in demo.journal(worker)
+    demo.assert_undisturbed(first, incidents=incidents)
+
+    demo.write_spec(env={"EDITION": "second"})
+    worker.run("systemctl", "reload", demo.unit)
+    assert demo.status(worker)["generation"] > first["generation"]
+    assert environment_of_rank(demo, worker)["EDITION"] == "second"
+    demo.assert_recovered(first, incidents=incidents)
+    assert worker.property(demo.unit, "ActiveState") == "active"
 
 
 def test_a_second_deployment_finds_the_gpu_locked(serving):
