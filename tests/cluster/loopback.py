@@ -33,7 +33,7 @@ class Deployment:
             "TRTD_RUNTIME_DIR": str(runtime),
             "XDG_STATE_HOME": str(folder / "state"),
         }
-        self.port_base, self._ports = _reserve_ports()
+        self.port_base, self._ports = reserve_ports()
         self.daemons = {}
         self.write_spec(**keys)
         if not (folder / "cluster.key").exists():
@@ -189,7 +189,7 @@ def _toml(keys):
     return "".join(f"{key} = {json.dumps(value, ensure_ascii=False)}\n" for key, value in present)
 
 
-def _reserve_ports():
+def reserve_ports():
     for base in range(22000, 32000, PORT_SPAN):
         if lock := locks.acquire(f"demo ports {base}"):
             if all(map(ports.is_unused, range(base, base + PORT_SPAN))):

@@ -1,13 +1,16 @@
 """What a head tells each host. Large parts go only to a host that lacks them."""
 
+import msgspec
+
 from trtd._gang import head as heads
 from trtd._gang import incident
 from trtd._gang.config import Config
 from trtd._gang.head import Head, Phase
 from trtd._gang.messages import Assignment, Call, Report, Step
 from trtd._gang.pin import Pin
-from trtd._gang.view import View
+from trtd._gang.view import MemberView, View
 
+_FEW_HOSTS = 16
 _STEPS: dict[Phase, Step] = {
     Phase.CLAIMING: "claim",
     Phase.LOADING: "launch",
@@ -15,6 +18,18 @@ _STEPS: dict[Phase, Step] = {
     Phase.EXAMINING: "examine",
     Phase.DRAINING: "drain",
 }
+
+
+def view_to_send(head: Head, config: Config, view: View, before: View | None) -> View:
+    """Among many hosts, telling each of every rank at every change would take quadratic time.
+
+    So they hear of ranks and GPUs once the model serves, or the view has lasted a heartbeat.
+    """
+    has_lasted = view == before and head.phase is not Phase.CLAIMING
+    if len(config.hosts) <= _FEW_HOSTS or head.ready or has_lasted:
+        return view
+    members = (MemberView(host=each.host, role=each.role, pid=each.pid) for each in view.members)
+    return msgspec.structs.replace(view, ranks=(), members=tuple(members))
 
 
 def call(head: Head, config: Config, host: str, view: View | None = None, view_id: int = 0) -> Call:
@@ -59,6 +74,6 @@ def _assignment(head: Head, host: str) -> Assignment | None:
     return Assignment(
         generation=gang.generation,
         step=_STEPS[head.phase],
-        layout=gang.layout if is_claim else None,
+        layout=gang.outline.with_seat(gang.layout.seat(host)) if is_claim else None,
         command=gang.commands.get(host),
     )

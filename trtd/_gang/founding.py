@@ -79,7 +79,8 @@ def claim(head: Head, config: Config, now: float) -> Head:
 
 def all_granted(head: Head) -> bool:
     assert head.gang
-    held = (heads.holding(head, host) for host in head.gang.incarnations)
+    # Grants come roughly in the list's order, so from its end the search is soon over.
+    held = (heads.holding(head, host) for host in reversed(list(head.gang.incarnations)))
     return all(holding and holding.stage == "granted" for holding in held)
 
 
@@ -91,6 +92,7 @@ def _found(head: Head, layout: Layout, config: Config, now: float) -> Head:
     gang = Gang(
         Generation(highest + 1, config.host, config.incarnation),
         layout,
+        layout.outline(),
         edition,
         {host: head.roster.heard[host].incarnation for host in layout.hosts},
     )

@@ -18,6 +18,7 @@ from trtd._plan.names import Generation
 class Gang:
     generation: Generation
     layout: Layout
+    outline: Layout  # the same with no GPUs, since a member needs to hear only of its own
     edition: Edition
     incarnations: Mapping[str, int]  # of the members that were asked for their GPUs
     launched: bool = False

@@ -258,9 +258,11 @@ class _Turn:
                 self._send(host, farewell)
         elif announce or _news(head) != _news(before):
             view = describe(head, config, self.now)
-            self.node, view_id = replace(self.node, head=head, view=view), hash(view)
+            sent = calls.view_to_send(head, config, view, self.node.view)
+            self.node, sent_id = replace(self.node, head=head, view=view), hash(sent)
             for host in config.hosts:
-                self._send(host, calls.call(head, config, host, view, view_id))
+                told = (view, hash(view)) if host == config.host else (sent, sent_id)
+                self._send(host, calls.call(head, config, host, *told))
         else:
             self.node = replace(self.node, head=head)
 

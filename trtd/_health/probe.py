@@ -8,6 +8,7 @@ import numpy as np
 import tritonclient.grpc.aio as triton
 from tritonclient.utils import InferenceServerException, triton_to_np_dtype
 
+from trtd._health.errors import ProbeError
 from trtd._model.facts import Probe, Tensor
 
 _CHANNEL = [
@@ -17,10 +18,6 @@ _CHANNEL = [
     ("grpc.max_reconnect_backoff_ms", 1000),
     ("grpc.use_local_subchannel_pool", 1),  # or an old generation's back-off would carry over
 ]
-
-
-class ProbeError(Exception):
-    pass
 
 
 class Prober:

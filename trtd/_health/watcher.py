@@ -4,16 +4,20 @@ import asyncio
 import contextlib
 import re
 from collections.abc import AsyncGenerator
+from typing import TYPE_CHECKING
 
 from trtd._gang.config import PROBE_INTERVAL
 from trtd._health import counters
 from trtd._health.counters import Activity, Counters, Pipeline, Progress
-from trtd._health.probe import ProbeError, Prober
+from trtd._health.errors import ProbeError
 from trtd._host import network
 from trtd._host.background import in_thread
 from trtd._model.repository import Model
 from trtd._plan.ranks import ALL_ADDRESSES, listen_address
 from trtd._spec.schema import Spec
+
+if TYPE_CHECKING:
+    from trtd._health.probe import Prober
 
 _KNOCK_INTERVAL = 0.02  # Triton opens its ports only once the models have loaded
 _COUNTER_INTERVAL = 0.4  # longer than TensorRT-LLM takes to publish an iteration
@@ -36,7 +40,8 @@ class Watcher:
 
     async def watch(self) -> AsyncGenerator[str | None, None]:
         """None for each sign of progress, and each error of the probe. A full queue is neither."""
-        prober = Prober(await self._open_address(), self._ports.grpc, self._probe)
+        make_prober = await in_thread(_prober_class)  # while the model loads
+        prober = make_prober(await self._open_address(), self._ports.grpc, self._probe)
         asking: asyncio.Task[None] | None = None
         clock = asyncio.get_running_loop().time
         try:
@@ -74,7 +79,7 @@ class Watcher:
         """A refusal will do: Triton gives one once it has stopped its models."""
         with contextlib.suppress(ProbeError, OSError):
             address = await in_thread(lambda: network.resolve(self.server_name))
-            prober = Prober(address, self._ports.grpc, self._probe)
+            prober = (await in_thread(_prober_class))(address, self._ports.grpc, self._probe)
             try:
                 await _ask_until_admitted(prober)
             finally:
@@ -119,7 +124,14 @@ class Watcher:
                 return address
 
 
-async def _ask_until_admitted(prober: Prober) -> None:
+def _prober_class() -> type["Prober"]:
+    """gRPC and NumPy are half of a member's memory, and most members never probe."""
+    from trtd._health.probe import Prober
+
+    return Prober
+
+
+async def _ask_until_admitted(prober: "Prober") -> None:
     while True:
         try:
             return await prober.ask()

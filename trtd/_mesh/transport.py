@@ -65,7 +65,8 @@ class Mesh:
         wanted = dict.fromkeys(hosts)
         for host in self._links.keys() - wanted.keys():
             self._links.pop(host)[1].cancel()
-        for host in wanted.keys() - self._links.keys():
+        # In the list's order, which is also that in which hosts tire of waiting and lead.
+        for host in [host for host in wanted if host not in self._links]:
             link = Link(self._context, self._key, host, self._port, self._emit)
             self._links[host] = link, self._tasks.start(link.run())
 

@@ -10,10 +10,9 @@ from typing import Any
 
 from google.protobuf import text_format
 from google.protobuf.descriptor import Descriptor
-from tritonclient.grpc import model_config_pb2
 
 from trtd._findings import Finding, TrtdError
-from trtd._model import files, pbtxt
+from trtd._model import files, pbtxt, schema
 
 FILE_NAME = "config.pbtxt"
 INVALID = "model-config-invalid"
@@ -111,13 +110,11 @@ def parse(text: str, path: Path) -> tuple[pbtxt.Message, Any]:
     # Protobuf's allow_unknown_field cannot skip `name [ {...} ]`, Triton's usual spelling.
     skipped = [
         field
-        for field, known in _walk(fields, model_config_pb2.ModelConfig.DESCRIPTOR)
+        for field, known in _walk(fields, schema.ModelConfig.DESCRIPTOR)
         if field.name not in known or _unfilled(field)
     ]
     try:
-        return fields, text_format.Parse(
-            pbtxt.without(text, skipped), model_config_pb2.ModelConfig()
-        )
+        return fields, text_format.Parse(pbtxt.without(text, skipped), schema.ModelConfig())
     except text_format.ParseError as error:
         line = error.GetLine()
         reason = re.sub(r"^\d+:\d+ : ('.*': )?", "", str(error))[:200].rstrip(".")
@@ -127,7 +124,7 @@ def parse(text: str, path: Path) -> tuple[pbtxt.Message, Any]:
 
 def review(config: Config) -> Iterator[Finding]:
     """What is wrong or doubtful in this file alone."""
-    walked = list(_walk(config.fields, model_config_pb2.ModelConfig.DESCRIPTOR))
+    walked = list(_walk(config.fields, schema.ModelConfig.DESCRIPTOR))
     fatal = [found for field, _ in walked for found in _unfilled(field)]
     yield from _unfilled_findings(config.text, config.path, [*fatal, *_unfilled_parameters(config)])
     yield from _check_model_type(config)

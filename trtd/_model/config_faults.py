@@ -2,12 +2,11 @@
 
 from collections.abc import Iterable, Iterator
 
-from tritonclient.grpc.model_config_pb2 import ModelInstanceGroup
-
 from trtd._findings import Finding
 from trtd._model.config import INVALID, Config
 from trtd._model.facts import Shape
 from trtd._model.folders import ModelFolder
+from trtd._model.schema import ModelInstanceGroup
 
 # Parameters that place ranks, which is the plan's job, with the remedy for each.
 _PLACING = {

@@ -3,10 +3,8 @@
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from tritonclient.grpc import model_config_pb2
-
 from trtd._findings import ConditionError, Finding, Severity, TrtdError, by_importance
-from trtd._model import config, config_faults, engine_config, files, llm_api, pbtxt
+from trtd._model import config, config_faults, engine_config, files, llm_api, pbtxt, schema
 from trtd._model.engine import Engine
 from trtd._model.facts import OVERLAY_REPOSITORY, OVERLAY_YAML
 from trtd._model.repository import Model
@@ -80,14 +78,14 @@ def _verify(
 ) -> None:
     """Make the same changes to the parsed config, and see that the edited text agrees."""
     _, edited = config.parse(text, source.path)
-    expected = model_config_pb2.ModelConfig()
+    expected = schema.ModelConfig()
     expected.CopyFrom(source.values)
     for key, value in parameters.items():
         expected.parameters[key].string_value = value
     if regrouped:
         del expected.instance_group[1:]
         group = (expected.instance_group or [expected.instance_group.add()])[0]
-        group.count, group.kind = 1, model_config_pb2.ModelInstanceGroup.KIND_CPU
+        group.count, group.kind = 1, schema.ModelInstanceGroup.KIND_CPU
         group.ClearField("gpus")
     if edited != expected:
         raise TrtdError(

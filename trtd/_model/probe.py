@@ -3,11 +3,10 @@
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
-from tritonclient.grpc.model_config_pb2 import DataType, ModelInput
-
 from trtd._findings import Finding, Severity, TrtdError
 from trtd._model.config import Config
 from trtd._model.facts import Kind, Probe, Tensor
+from trtd._model.schema import DataType, ModelInput
 from trtd._spec.schema import ModelKeys, ProbeValue
 from trtd._spec.text import MAX_PROBLEMS
 

@@ -53,6 +53,14 @@ class Layout(msgspec.Struct, frozen=True, kw_only=True):
     def seat(self, host: str) -> Seat:
         return self.seats[self.hosts.index(host)]
 
+    def outline(self) -> "Layout":
+        seats = tuple(msgspec.structs.replace(seat, gpus=()) for seat in self.seats)
+        return msgspec.structs.replace(self, seats=seats)
+
+    def with_seat(self, own: Seat) -> "Layout":
+        seats = tuple(own if seat.host == own.host else seat for seat in self.seats)
+        return msgspec.structs.replace(self, seats=seats)
+
 
 @dataclass(frozen=True)
 class Plan:
