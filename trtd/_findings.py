@@ -35,6 +35,10 @@ class ConditionError(TrtdError):
     """A state of this host that may pass, such as a late mount. A daemon waits it out."""
 
 
+def refusal(cause: str, message: str, remedy: str, where: str = "") -> TrtdError:
+    return TrtdError(Finding(cause=cause, where=where, message=message, remedy=remedy))
+
+
 def errors(findings: Iterable[Finding]) -> tuple[Finding, ...]:
     return tuple(finding for finding in findings if finding.severity == "error")
 

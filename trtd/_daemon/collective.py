@@ -7,7 +7,7 @@ from trtd._collective.messages import Order, Progress
 from trtd._collective.part import Part
 from trtd._collective.result import Result
 from trtd._daemon.shell import Shell
-from trtd._findings import Finding, TrtdError
+from trtd._findings import TrtdError, refusal
 from trtd._host.tasks import Tasks
 from trtd._plan.layout import Layout
 
@@ -55,6 +55,4 @@ class Collective:
 
 def _refusal(message: str, where: str = "") -> TrtdError:
     remedy = "Mend what `trtctl status` shows, and try again."
-    return TrtdError(
-        Finding(cause="collective-failed", where=where, message=message, remedy=remedy)
-    )
+    return refusal("collective-failed", message, remedy, where)

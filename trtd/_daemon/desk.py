@@ -13,12 +13,13 @@ from trtd._daemon import log, protocol
 from trtd._daemon.collective import Collective
 from trtd._daemon.reload import Reload
 from trtd._daemon.shell import Shell
-from trtd._findings import Finding, TrtdError
+from trtd._findings import TrtdError, refusal
 from trtd._gang import events, node
 from trtd._gang.incident import Incident
 from trtd._host.background import in_thread
 from trtd._host.tasks import Tasks
 from trtd._launch import faults, logs
+from trtd._launch.launch import Launch
 from trtd._reload import messages as reloading
 from trtd._spec.secrets import read_env_file, redact
 
@@ -44,7 +45,7 @@ class Desk:
     async def _answer_user(self, data: bytes, trusted: bool) -> bytes:
         question, request = _read(data)
         if not isinstance(request, protocol.UserRequest if trusted else protocol.OpenRequest):
-            raise _refusal(
+            raise refusal(
                 "permission-denied",
                 "Only root, and the user or group that runs trtd, may do this.",
                 "Use sudo, or join that group, which is `trtd` under systemd.",
@@ -58,7 +59,7 @@ class Desk:
         shell = self._shell
         # Deployments may share a key, and by mistake a port.
         if (question.deployment, question.host) != (shell.spec.name, shell.host):
-            raise _refusal(
+            raise refusal(
                 "deployment-mismatch",
                 f"The trtd that answers there is {shell.host} of '{shell.spec.name}'.",
                 "Give each deployment its own `port_base`.",
@@ -73,7 +74,7 @@ class Desk:
             return await self._ask(host, request, _PEER_SECONDS, trusted=trusted)
         except OSError as error:
             remedy = "Start it there. If it runs, check the network, or run this on that host."
-            raise _refusal("host-absent", "Its trtd does not answer.", remedy, host) from error
+            raise refusal("host-absent", "Its trtd does not answer.", remedy, host) from error
 
     async def _ask(
         self, host: str, request: protocol.Request, seconds: float, *, trusted: bool = True
@@ -102,6 +103,8 @@ class Desk:
             self._collective.start()
         elif isinstance(request, protocol.GetCollective):
             body = list(filter(None, [self._collective.result()]))
+        elif isinstance(request, protocol.OfRanks):
+            body = self._of_ranks(request)
         elif isinstance(request, protocol.OfReload | reloading.Order):
             body = await self._of_reload(request)
         else:
@@ -139,6 +142,17 @@ class Desk:
                 shell.emit(events.QuarantineCleared(ids))
         return await shell.store.flush()
 
+    def _of_ranks(self, request: protocol.OfRanks) -> object:
+        match self._shell.launch, request:
+            case Launch() as launch, protocol.GetProbe():
+                return launch.site.supplies.model.probe
+            case Launch() as launch, protocol.KillRank(generation, rank):
+                if launch.site.generation.number == generation and launch.kill(rank):
+                    log.logger.info(f"An operator has had rank {rank} killed, as a test.")
+                    return None
+        remedy = "See the ranks with `trtctl status`."
+        raise refusal("not-launched", "No such rank runs there.", remedy, self._shell.host)
+
     async def _of_reload(self, request: protocol.OfReload | reloading.Order) -> object:
         match request:
             case protocol.StartReload():
@@ -155,7 +169,7 @@ class Desk:
         """On a file system that hangs, each reading would keep a thread for good."""
         if self._readers.locked():
             message, remedy = "Its state folder does not answer.", "Check that file system."
-            raise _refusal("host-stalled", message, remedy, self._shell.host)
+            raise refusal("host-stalled", message, remedy, self._shell.host)
         async with self._readers:
             return await read()
 
@@ -172,7 +186,7 @@ class Desk:
                 continue
             return protocol.LogPart(redact(text, self._secrets()), offset)
         remedy = f"A host keeps the logs of its last {logs.KEPT_GENERATIONS} generations."
-        raise _refusal("log-missing", "It has no such log.", remedy, shell.host)
+        raise refusal("log-missing", "It has no such log.", remedy, shell.host)
 
     def _secrets(self) -> Mapping[str, str]:
         """It blocks. While they are unknown, no log can be shown."""
@@ -210,11 +224,11 @@ def _read(data: bytes) -> tuple[protocol.Question, protocol.Request]:
         question = msgspec.json.decode(data, type=protocol.Question)
         if question.version != protocol.VERSION:
             message = f"The request has version {question.version}, not {protocol.VERSION}."
-            raise _refusal("control-version-mismatch", message, remedy)
+            raise refusal("control-version-mismatch", message, remedy)
         return question, msgspec.json.decode(question.request, type=protocol.Request)
     except (msgspec.DecodeError, RecursionError, UnicodeDecodeError) as error:
         message = f"The daemon does not understand the request: {error}."
-        raise _refusal("control-version-mismatch", message, remedy) from error
+        raise refusal("control-version-mismatch", message, remedy) from error
 
 
 def _without_lines(incident: Incident) -> Incident:
@@ -222,7 +236,3 @@ def _without_lines(incident: Incident) -> Incident:
     return msgspec.structs.replace(
         incident, fault=msgspec.structs.replace(incident.fault, lines=())
     )
-
-
-def _refusal(cause: str, message: str, remedy: str, where: str = "") -> TrtdError:
-    return TrtdError(Finding(cause=cause, where=where, message=message, remedy=remedy))

@@ -89,12 +89,22 @@ class GetPin(msgspec.Struct, frozen=True, tag="pin"):
     """Answered by a list, which holds it if there is one."""
 
 
+class GetProbe(msgspec.Struct, frozen=True, tag="probe"):
+    """The request for one token that fits the model that runs."""
+
+
+class KillRank(msgspec.Struct, frozen=True, tag="kill-rank"):
+    generation: int
+    rank: int
+
+
 OpenRequest = (
     GetStatus | GetIncidents | GetInventory | CanDoWithout | HasRanks
 )  # for any local user
 Change = Restart | Retry | SetDrained | ClearQuarantine
 OfReload = StartReload | GetReload | GetPin
-UserRequest = OpenRequest | Change | GetLog | StartCollective | GetCollective | OfReload
+OfRanks = GetProbe | KillRank
+UserRequest = OpenRequest | Change | GetLog | StartCollective | GetCollective | OfReload | OfRanks
 Request = UserRequest | Order | reloading.Order  # orders are only for holders of the key
 
 

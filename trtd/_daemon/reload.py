@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from trtd._daemon import log, protocol
 from trtd._daemon.shell import Shell
-from trtd._findings import Finding, TrtdError
+from trtd._findings import Finding, TrtdError, refusal
 from trtd._gang import config, events
 from trtd._gang import pin as pins
 from trtd._host import edition as editions
@@ -176,5 +176,4 @@ class Reload:
 
 
 def _interrupted(message: str) -> TrtdError:
-    remedy = "See `trtctl status`, and reload again."
-    return TrtdError(Finding(cause="reload-interrupted", message=message, remedy=remedy))
+    return refusal("reload-interrupted", message, "See `trtctl status`, and reload again.")

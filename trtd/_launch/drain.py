@@ -10,6 +10,7 @@ connections when it has none.
 
 import asyncio
 import contextlib
+import signal
 from functools import partial
 
 from trtd._gang.config import DRAIN_MARGIN
@@ -33,7 +34,7 @@ async def drain(server: Process, ports: Ports, watcher: Watcher, tasks: Tasks) -
             with contextlib.suppress(OSError, asyncio.TimeoutError):
                 holding = _hold_open(watcher.server_name, ports.http, hold)
                 await asyncio.wait_for(holding, _HOLD_DEADLINE)
-        server.terminate()
+        server.send_signal(signal.SIGTERM)
         closing = tasks.start(_close_idle(server, ports, watcher, hold))
         while not await _exits_within(server, _CLIENT_INTERVAL):
             if closing.done() or not await in_thread(find_clients):

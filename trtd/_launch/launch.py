@@ -1,6 +1,7 @@
 """One generation on this host. It does what the member says, and tells it what happens."""
 
 import asyncio
+import signal
 from collections.abc import Callable
 from pathlib import Path
 
@@ -70,6 +71,13 @@ class Launch:
             case actions.Release():
                 self._releasing = True
                 self._owner.start(self._release())
+
+    def kill(self, rank: int) -> bool:
+        """As a test of the recovery. False if it is not here."""
+        server = None if self._releasing else self._ranks.server(rank)
+        if server:
+            server.send_signal(signal.SIGKILL)
+        return server is not None
 
     async def _prepare(self) -> None:
         try:

@@ -55,9 +55,9 @@ class Process:
             return None
         return os.waitstatus_to_exitcode(int(fields[_EXIT_STATUS]))
 
-    def terminate(self) -> None:
+    def send_signal(self, number: signal.Signals) -> None:
         with contextlib.suppress(ProcessLookupError):
-            pidfd.send_signal(self.descriptor, signal.SIGTERM)
+            pidfd.send_signal(self.descriptor, number)
 
     def close(self) -> None:
         asyncio.get_running_loop().remove_reader(self.descriptor)

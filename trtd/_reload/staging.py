@@ -9,7 +9,7 @@ from functools import partial
 import msgspec
 
 from trtd._checks.waiver import waiving
-from trtd._findings import ConditionError, Finding, TrtdError, errors
+from trtd._findings import ConditionError, Finding, TrtdError, errors, refusal
 from trtd._host import edition as editions
 from trtd._host.background import in_thread
 from trtd._host.edition import Reading
@@ -56,7 +56,7 @@ async def settings(old: Spec, host: str) -> Settings:
     except asyncio.TimeoutError as error:
         message = f"Reading the spec and the key has taken more than {_DEADLINE:g} s."
         remedy = "Check the file system that holds them."
-        raise TrtdError(Finding(cause="host-stalled", message=message, remedy=remedy)) from error
+        raise refusal("host-stalled", message, remedy) from error
 
 
 async def survey(spec: Spec, host: str, revision: str, running: Site | None) -> Found:

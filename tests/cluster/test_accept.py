@@ -1,0 +1,61 @@
+"""`trtctl accept`: it disturbs nothing unless asked to, and its report holds no secret."""
+
+import json
+
+import pytest
+
+from tests.cluster import faults
+from tests.cluster.loopback import causes
+
+pytestmark = pytest.mark.cluster
+
+
+def accept(deployment, *options):
+    path = deployment.folder / "report.json"
+    done = deployment.attempt("accept", deployment.spec, "--report", path, *options)
+    report = json.loads(path.read_text())
+    assert (done.returncode == 0) == report["passed"], done
+    return report
+
+
+def steps(report):
+    return [(step["name"], step["passed"]) for step in report["steps"]]
+
+
+def test_it_kills_a_rank_only_when_told_to_and_reports_no_secret(deploy, tiny, tmp_path):
+    (tmp_path / "secrets").write_text("HF_TOKEN=hush-from-the-file\n")
+    deployment = deploy(ranks=2, env_file="secrets", env={"SITE_PASSWORD": "hush-from-the-spec"})
+    assert steps(accept(deployment))[-1] == ("serve", False)
+
+    before = deployment.start().serving()
+    usual = [("check", True), ("serve", True), ("collective", True), ("tokens", True)]
+    assert steps(accept(deployment)) == usual
+    absent = accept(deployment, "--kill-rank", "2")
+    assert (steps(absent)[-1], causes(absent["steps"][-1])) == (
+        ("recovery", False),
+        {"not-launched"},
+    )
+    faults.assert_untouched(deployment, before, faults.expected_answer(tiny))
+
+    report = accept(deployment, "--kill-rank", "1")
+
+    assert steps(report) == [*usual, ("recovery", True), ("tokens", True)]
+    (incident,) = report["incidents"]
+    assert (incident["finding"]["cause"], incident["rank"]) == ("rank-killed", 1)
+    assert list(incident["phases"]) == ["notice", "teardown", "replan", "load"]
+    assert report["status"]["generation"] == before["generation"] + 1
+    assert list(report["hosts"]) == deployment.hosts
+    assert "SITE_PASSWORD" in report["settings"]["env"]
+    key = (tmp_path / "cluster.key").read_text().split()[-1]
+    assert [secret for secret in (key, "hush") if secret in json.dumps(report)] == []
+
+
+def test_a_model_that_fails_to_load_ends_the_run_with_its_cause(deploy):
+    deployment = deploy(ranks=1)
+    faults.before_loading(deployment, "raise ValueError('a fault of the model')")
+    deployment.start().until(lambda status: status["host"], "the daemon")
+
+    report = accept(deployment, "--kill-rank", "0")
+
+    assert steps(report)[-1] == ("serve", False)
+    assert "model-load-failed" in causes(report["steps"][-1])
