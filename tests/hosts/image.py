@@ -36,10 +36,7 @@ INSTALL_TRTD = """
 wheel=$(echo /mnt/dist/*.whl)
 /opt/trtd/bin/pip install --quiet --no-index --find-links /mnt/wheels "$wheel[demo]"
 ln -s /opt/trtd/bin/trtd /opt/trtd/bin/trtctl /usr/local/bin/
-install -D -m 644 /mnt/units/trtd.sysusers /etc/sysusers.d/trtd.conf
-systemd-sysusers
-install -m 644 /mnt/units/trtd@.service /etc/systemd/system/
-install -d /etc/trtd
+trtctl install --root /
 """
 
 
@@ -83,11 +80,10 @@ def dependencies():
 def with_trtd(scratch):
     """Build this checkout's wheel, install it as an operator would, and return all layers."""
     dist, layer = scratch / "dist", scratch / "layer"
-    subprocess.run(
-        [sys.executable, "-m", "build", "--wheel", "--outdir", dist, CHECKOUT], check=True
-    )
+    build = (sys.executable, "-m", "build", "--wheel", "--no-isolation")
+    subprocess.run([*build, "--outdir", dist, CHECKOUT], check=True)
     below = [debian(), dependencies()]
-    _make_layer(layer, below, INSTALL_TRTD, wheels=wheels(), dist=dist, units=CHECKOUT / "units")
+    _make_layer(layer, below, INSTALL_TRTD, wheels=wheels(), dist=dist)
     return [*below, layer]
 
 
