@@ -11,7 +11,7 @@ import tempfile
 import click
 import pytest
 
-from tests.cluster.loopback import BIN, _reserve_ports
+from tests.cluster.loopback import BIN, reserve_ports
 from tests.hosts import waiting
 from trtd._cli import completing
 
@@ -74,7 +74,7 @@ def test_bash_completes_commands_options_and_files(tab, tmp_path):
 def test_bash_completes_a_running_deployment_and_its_hosts(tab, tmp_path, env):
     """The member waits for its model, which is enough to be asked."""
     with contextlib.ExitStack() as stack:
-        base, lock = _reserve_ports()
+        base, lock = reserve_ports()
         stack.enter_context(lock)
         (tmp_path / "specs").mkdir()
         spec = tmp_path / "specs/zebra.toml"

@@ -33,10 +33,14 @@ class Environment:
         run(sys.executable, "-m", "venv", "--without-pip", folder / "venv")
         (self.site,) = folder.glob("venv/lib/*/site-packages")
         variables = {"TRTD_RUNTIME_DIR": runtime, "XDG_STATE_HOME": str(folder / "state")}
-        self.options = {"cwd": folder, "env": {**os.environ, **variables, "PYTHONPATH": ""}}
+        variables |= {"PYTHONPATH": "", "PYTHONDONTWRITEBYTECODE": ""}
+        self.options = {"cwd": folder, "env": {**os.environ, **variables}}
 
     def pip(self, *words):
         run(sys.executable, "-m", "pip", "--python", self.bin / "python", *words, cwd=self.folder)
+
+    def install(self, *words):
+        self.pip("install", "--no-compile", *words)  # most modules are never imported
 
     def trtctl(self, *words):
         return run(self.bin / "trtctl", *words, **self.options)
@@ -77,14 +81,14 @@ def git(tmp_path):
     author = ["-c", "user.name=test", "-c", "user.email=test@localhost"]
     run(*git, "add", "--all", cwd=CHECKOUT)
     run(*git, *author, "commit", "--no-gpg-sign", "--no-verify", "--message=All", cwd=CHECKOUT)
-    return f"git+{repository.as_uri()}"
+    return f"git+file://localhost{repository}"  # pip before 24 wants a host there
 
 
 @pytest.fixture(scope="module")
 def plain(wheel, tmp_path_factory, runtime):
     """With no constraints: the versions that a user gets today."""
     made = Environment(tmp_path_factory.mktemp("plain"), runtime)
-    made.pip("install", "--no-compile", wheel)
+    made.install(wheel)
     return made
 
 
@@ -155,7 +159,7 @@ def test_the_plain_install_plans_checks_and_explains(plain):
 def test_an_install_with_the_extra_runs_the_demo(shared, source, request):
     shared.pip("uninstall", "--yes", "trtd")
     requirement = f"trtd[demo] @ {request.getfixturevalue(source)}"
-    shared.pip("install", "--constraint", CHECKOUT / "constraints.txt", requirement)
+    shared.install("--constraint", CHECKOUT / "constraints.txt", requirement)
     shared.assert_has_the_files()
     assert "nvidia-pytriton: tritonserver" in nvidia_binaries(shared.site)
     before, after = shared.trtctl("demo", "--tiny", "--tour", "--hosts", "2").split("Killing rank")
