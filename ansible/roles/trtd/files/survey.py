@@ -1,0 +1,117 @@
+"""Prints what a host has, as JSON. It changes nothing, and prints no key."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import glob
+import hashlib
+import importlib.util
+import json
+import os
+import pwd
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+SPECS = Path("/etc/trtd")
+UNIT = Path("/etc/systemd/system/trtd@.service")
+COMMANDS = ("/usr/local/bin/trtd", "/usr/local/bin/trtctl")
+UNDO_VERSION = 1
+
+
+def survey(question: dict[str, Any]) -> dict[str, Any]:
+    if sys.version_info < (3, 10):  # noqa: UP036 (this is where an older one is found)
+        sys.exit(
+            f"Python is {sys.version.split()[0]}, and trtd needs 3.10. Set trtd_python to one."
+        )
+    if not importlib.util.find_spec("ensurepip"):
+        sys.exit("Python cannot make environments. Install python3-venv.")
+    if not os.path.isdir("/run/systemd/system"):
+        sys.exit("systemd does not run here.")
+    if os.geteuid() != 0:
+        sys.exit("The role needs root. Set `become: true`.")
+
+    envs = sorted(Path(question["install_dir"], "versions").glob("*"))
+    running = "\0".join(map(text_of, glob.glob("/proc/[0-9]*/cmdline")))
+    undo = Path(question["undo_dir"])
+    return {
+        "user": service_uid() is not None,
+        "folder": SPECS.is_dir(),
+        "envs": [str(env) for env in envs],
+        "complete": [str(env) for env in envs if (env / "complete").exists()],
+        "in_use": [str(env) for env in envs if f"{env}/bin/" in running],
+        "unit": text_of(UNIT),
+        "links": [os.readlink(path) if os.path.islink(path) else "" for path in COMMANDS],
+        "before": record(undo / "@version.json"),
+        "deployments": {
+            name: deployment(name, needs, undo) for name, needs in question["deployments"].items()
+        },
+    }
+
+
+def deployment(name: str, needs: dict[str, Any], undo: Path) -> dict[str, Any]:
+    names = "--property=ActiveState,UnitFileState,MainPID,InvocationID"
+    shown = subprocess.check_output(["systemctl", "show", names, f"trtd@{name}.service"], text=True)
+    unit = dict(line.split("=", 1) for line in shown.splitlines())
+    key = SPECS / f"{name}.key"
+    secret = text_of(key)
+    return {
+        "state": unit["ActiveState"],
+        "enabled": unit.get("UnitFileState") == "enabled",
+        "invocation": unit.get("InvocationID", ""),
+        "command": text_of(f"/proc/{unit['MainPID']}/cmdline").replace("\0", " "),
+        "spec": text_of(SPECS / f"{name}.toml"),
+        "key": hashlib.sha256(secret.encode()).hexdigest()[:16] if secret else "",
+        "key_is_private": bool(secret) and is_private(key),
+        "before": record(undo / f"{name}.json"),
+        "missing": missing(needs),
+    }
+
+
+def missing(needs: dict[str, Any]) -> list[str]:
+    absent = [
+        program
+        for program, candidates in needs["programs"].items()
+        if not any(shutil.which(each, path=needs["path"]) for each in candidates)
+    ]
+    if needs["driver"]:
+        try:
+            ctypes.CDLL("libnvidia-ml.so.1")
+        except OSError:
+            absent.append("driver")
+    return absent
+
+
+def record(path: Path) -> dict[str, Any] | None:
+    """What undo.py saved of a change that is not finished, without the files' content."""
+    if not path.exists():
+        return None
+    saved = json.loads(path.read_text())
+    if saved["version"] != UNDO_VERSION:
+        sys.exit(f"{path} is from another release of this role. Finish the rollout with that one.")
+    links = [each["link"] for each in saved["files"].values() if each and "link" in each]
+    return {"state": saved["state"], "invocation": saved["invocation"], "links": links}
+
+
+def is_private(key: Path) -> bool:
+    found = key.stat()
+    return found.st_uid == service_uid() and found.st_mode & 0o777 == 0o600
+
+
+def service_uid() -> int | None:
+    with contextlib.suppress(KeyError):
+        return pwd.getpwnam("trtd").pw_uid
+    return None
+
+
+def text_of(path: Path | str) -> str:
+    with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+        return Path(path).read_bytes().decode(errors="replace")
+    return ""
+
+
+if __name__ == "__main__":
+    json.dump(survey(json.loads(sys.argv[1])), sys.stdout)

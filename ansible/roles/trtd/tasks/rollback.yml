@@ -1,0 +1,26 @@
+---
+- name: Look at the hosts again
+  ansible.builtin.import_tasks: survey.yml
+
+- name: Plan the way back # noqa: run-once[task]
+  ansible.builtin.set_fact:
+    _trtd_retreat: "{{ _trtd_hosts | trtd_retreat(_trtd_plan, _trtd_failures) }}"
+    _trtd_has_retreated: true
+    _trtd_failures: []
+  run_once: true
+
+- name: Go back
+  vars:
+    _trtd_steps: "{{ _trtd_retreat.hosts[inventory_hostname].steps }}"
+  block:
+    - name: Stop what was started
+      ansible.builtin.import_tasks: stop.yml
+
+    - name: Put back the files
+      ansible.builtin.import_tasks: undo.yml
+      vars:
+        _trtd_verb: restore
+        _trtd_subjects: "{{ _trtd_retreat.hosts[inventory_hostname].subjects }}"
+
+    - name: Bring back what ran before
+      ansible.builtin.import_tasks: serve.yml

@@ -1,0 +1,62 @@
+---
+- name: Install the version beside the one that runs
+  ansible.builtin.include_tasks: install.yml
+  when: _trtd_plan.installs
+
+- name: Create the user
+  ansible.builtin.user:
+    name: trtd
+    system: true
+    comment: trtd model serving
+    home: /var/lib/trtd
+    create_home: false
+    shell: /usr/sbin/nologin
+  when: _trtd_mine.create_user
+
+- name: Create the folder of the specs
+  ansible.builtin.file:
+    path: /etc/trtd
+    state: directory
+    mode: "0755"
+  when: _trtd_mine.create_folder
+
+- name: Record what to go back to
+  ansible.builtin.import_tasks: undo.yml
+  vars:
+    _trtd_verb: save
+    _trtd_subjects: "{{ _trtd_mine.subjects }}"
+
+- name: Write the specs
+  ansible.builtin.import_tasks: specs.yml
+
+- name: Give each deployment's hosts one key
+  ansible.builtin.include_tasks: keys.yml
+  when: _trtd_plan.shares_keys
+
+- name: Check, and put the version in place
+  ansible.builtin.include_tasks: check.yml
+  when: _trtd_plan.checks
+
+- name: Make the change
+  vars:
+    _trtd_steps: "{{ _trtd_mine.steps }}"
+  when: _trtd_failures | length == 0
+  block:
+    - name: Stop
+      ansible.builtin.import_tasks: stop.yml
+
+    - name: Start, reload and wait
+      ansible.builtin.include_tasks: serve.yml
+
+- name: Go back where it does not serve
+  ansible.builtin.include_tasks: rollback.yml
+  when: _trtd_failures | length > 0
+
+- name: Finish what has succeeded
+  ansible.builtin.import_tasks: finish.yml
+
+- name: Say what has failed # noqa: run-once[task]
+  ansible.builtin.fail:
+    msg: "{{ _trtd_retreat | trtd_report(_trtd_failures) }}"
+  when: _trtd_has_retreated
+  run_once: true

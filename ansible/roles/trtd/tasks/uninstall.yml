@@ -1,0 +1,71 @@
+---
+- name: Find the units that start at boot
+  ansible.builtin.find:
+    paths: /etc/systemd/system/multi-user.target.wants
+    patterns: trtd@*.service
+    file_type: link
+  register: _trtd_enabled
+
+- name: Find the members that run # noqa: command-instead-of-module
+  ansible.builtin.command:
+    argv: [systemctl, list-units, --plain, --no-legend, --full, trtd@*.service]
+  register: _trtd_loaded
+  check_mode: false
+  changed_when: false
+
+# All are told before any is waited for, or the last would take over from the first.
+- name: Stop the members, and forget those that failed # noqa: command-instead-of-module
+  when: _trtd_loaded.stdout_lines | length > 0
+  block:
+    - name: Ask them to stop # noqa: command-instead-of-module
+      ansible.builtin.command:
+        argv: [systemctl, stop, --no-block, trtd@*.service]
+      changed_when: true
+
+    - name: Wait until they have stopped
+      ansible.builtin.shell:
+        cmd: systemctl stop 'trtd@*.service' && systemctl reset-failed 'trtd@*.service' # noqa: command-instead-of-module
+      changed_when: false
+
+- name: Remove the units, the commands and the environments
+  ansible.builtin.file:
+    path: "{{ item }}"
+    state: absent
+  loop: "{{ (_trtd_enabled.files | map(attribute='path')) + _trtd_installed }}"
+  vars:
+    _trtd_installed:
+      - /etc/systemd/system/trtd@.service
+      - /etc/sysusers.d/trtd.conf
+      - /usr/local/bin/trtd
+      - /usr/local/bin/trtctl
+      - "{{ trtd_install_dir }}/versions"
+      - "{{ trtd_install_dir }}/wheels"
+      - "{{ _trtd_undo_dir }}"
+  register: _trtd_removed
+
+- name: Tell systemd # noqa: no-handler
+  ansible.builtin.systemd_service:
+    daemon_reload: true
+  when: _trtd_removed is changed
+
+- name: Remove their folder, unless something else is in it
+  ansible.builtin.command:
+    argv: [find, "{{ trtd_install_dir }}", -maxdepth, "0", -type, d, -empty, -print, -delete]
+    expand_argument_vars: false
+  register: _trtd_emptied
+  changed_when: _trtd_emptied.stdout | length > 0
+  failed_when: false
+
+- name: Purge
+  when: trtd_purge | bool
+  block:
+    - name: Remove the specs, keys, state, logs and caches
+      ansible.builtin.file:
+        path: "{{ item }}"
+        state: absent
+      loop: [/etc/trtd, /var/lib/trtd, /var/cache/trtd]
+
+    - name: Remove the user
+      ansible.builtin.user:
+        name: trtd
+        state: absent

@@ -1,0 +1,13 @@
+---
+- name: Ask one host of each deployment that needed no change
+  ansible.builtin.import_tasks: await.yml
+  vars:
+    _trtd_awaited: "{{ _trtd_mine.verify }}"
+    _trtd_goal: serves
+    _trtd_seconds: "{{ trtd_wait_timeout }}"
+
+- name: Say which does not serve # noqa: run-once[task]
+  ansible.builtin.fail:
+    msg: "{{ ['A deployment needs no change, but does not serve.'] + (_trtd_failures | trtd_lines) }}"
+  when: _trtd_failures | length > 0
+  run_once: true

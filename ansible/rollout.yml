@@ -1,0 +1,7 @@
+---
+- name: Install trtd and serve its deployments
+  hosts: trtd
+  become: true
+  gather_facts: false
+  roles:
+    - trtd
