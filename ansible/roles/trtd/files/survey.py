@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import base64
 import contextlib
 import ctypes
 import glob
@@ -86,14 +87,20 @@ def missing(needs: dict[str, Any]) -> list[str]:
 
 
 def record(path: Path) -> dict[str, Any] | None:
-    """What undo.py saved of a change that is not finished, without the files' content."""
+    """What undo.py saved of a change that is not finished, without the key."""
     if not path.exists():
         return None
     saved = json.loads(path.read_text())
     if saved["version"] != UNDO_VERSION:
         sys.exit(f"{path} is from another release of this role. Finish the rollout with that one.")
-    links = [each["link"] for each in saved["files"].values() if each and "link" in each]
-    return {"state": saved["state"], "invocation": saved["invocation"], "links": links}
+    files = {name: each for name, each in saved["files"].items() if each}
+    spec = files.get(str(SPECS / f"{path.stem}.toml"), {}).get("content", "")
+    return {
+        "state": saved["state"],
+        "invocation": saved["invocation"],
+        "links": [files[name]["link"] for name in COMMANDS if "link" in files.get(name, {})],
+        "spec": base64.b64decode(spec).decode(errors="replace"),
+    }
 
 
 def is_private(key: Path) -> bool:

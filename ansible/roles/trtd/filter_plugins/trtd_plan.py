@@ -5,6 +5,7 @@ interrupted one finds the same work left to do.
 """
 
 import json
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -18,6 +19,8 @@ _LISTS = (
     *("subjects", "write_specs", "make_keys", "give_keys", "take_keys", "checks"),
     *("verify", "enable", "disable", "leave"),
 )
+# What a daemon cannot change while it runs, so that a reload would refuse it.
+_FIXED = re.compile(r"^(?:port_base|mesh_port|health_port|state_dir) = .*", re.MULTILINE)
 _MISSING = {
     "tritonserver": "Triton is missing. Install it, or give its path as `tritonserver` in the spec",
     "mpirun": "Open MPI is missing. Install it, or give its path as `mpirun` in the spec",
@@ -122,8 +125,7 @@ class _Change:
         def must_restart(host: str) -> bool:
             # A reload reaches neither a member with another key, nor one that is still starting.
             is_deaf = host in strangers or (found[host]["state"] not in _READY and host in changed)
-            is_ending = found[host]["state"] == "deactivating"
-            return is_deaf or is_ending or f"{env}/bin/" not in found[host]["command"]
+            return is_deaf or not _can_go_on(found[host], env, wish["text"])
 
         running = [host for host in members if found[host]["state"] in _RUNNING]
         self.restarts = [host for host in running if must_restart(host)]
@@ -193,6 +195,15 @@ class _Change:
         ]
 
 
+def _can_go_on(found: Mapping[str, Any], env: str, text: str) -> bool:
+    read = (found["spec"], (found["before"] or found)["spec"])  # the daemon has one of these
+    return (
+        found["state"] != "deactivating"
+        and f"{env}/bin/" in found["command"]
+        and all(_FIXED.findall(each) == _FIXED.findall(text) for each in read if each)
+    )
+
+
 def _add_steps(
     work: dict[str, Any],
     name: str,
@@ -249,7 +260,7 @@ def retreat(
         for host in _having(surveys, "before"):
             work[host]["subjects"].append(_VERSION)
     for name in undone:
-        was_taken = not is_early and stages.get(name) not in ("answers", "reload")
+        was_taken = not is_early and stages.get(name) not in ("answers", "refused")
         _go_back(work, name, found[name], reload=was_taken or name in planned["unfinished"])
 
     if is_early:
@@ -312,7 +323,7 @@ def _failed_surveys(hosts: Hosts) -> Iterator[str]:
         result = each["survey"]
         if result.get("rc") != 0:
             said = result.get("stderr") or result.get("module_stderr") or result.get("msg", "")
-            why = said.strip().rpartition("\n")[2]
+            why = " ".join(said.split())[-400:]
             yield f"{host}, asked with trtd_python {each['wishes']['python']}: {why}"
 
 

@@ -14,7 +14,12 @@ def collect(hostvars: Mapping[str, Any], hosts: Sequence[str], name: str) -> dic
 def failures(registered: Mapping[str, Any], stage: str) -> list[dict[str, Any]]:
     """`registered` holds each host's result of a command, or of a loop over deployments."""
     return [
-        {"name": result.get("item", {}).get("name", ""), "host": host, "stage": stage, "why": why}
+        {
+            "name": result.get("item", {}).get("name", ""),
+            "host": host,
+            "stage": "refused" if _printed(result).get("result") == "refused" else stage,
+            "why": why,
+        }
         for host, task in registered.items()
         for result in task.get("results", [task])
         if not result.get("skipped") and result.get("rc") != 0
@@ -22,11 +27,15 @@ def failures(registered: Mapping[str, Any], stage: str) -> list[dict[str, Any]]:
     ]
 
 
-def _reasons(result: Mapping[str, Any]) -> list[str]:
+def _printed(result: Mapping[str, Any]) -> dict[str, Any]:
     try:
-        findings = json.loads(result.get("stdout", ""))["findings"]
-    except (ValueError, KeyError, TypeError):
-        findings = []
+        return json.loads(result.get("stdout", ""))
+    except ValueError:
+        return {}
+
+
+def _reasons(result: Mapping[str, Any]) -> list[str]:
+    findings = _printed(result).get("findings", [])
     errors = [each for each in findings if each.get("severity", "error") == "error"]
     said = (result.get("stderr") or result.get("msg", "")).strip().rpartition("\n")[2]
     return [_sentence(each) for each in errors or findings] or [said]

@@ -29,7 +29,7 @@
 
 - name: Refuse what cannot work # noqa: run-once[task]
   ansible.builtin.fail:
-    msg: "{{ ['Nothing was changed.'] + _trtd_plan.problems }}"
+    msg: "{{ (['Nothing was changed.'] + _trtd_plan.problems) | join('\n') }}"
   when: _trtd_plan.problems | length > 0
   run_once: true
 

@@ -57,6 +57,6 @@
 
 - name: Say what has failed # noqa: run-once[task]
   ansible.builtin.fail:
-    msg: "{{ _trtd_retreat | trtd_report(_trtd_failures) }}"
+    msg: "{{ _trtd_retreat | trtd_report(_trtd_failures) | join('\n') }}"
   when: _trtd_has_retreated
   run_once: true

@@ -1,0 +1,154 @@
+"""What the role decides in the cases that the hosts' story does not come to."""
+
+import json
+
+import pytest
+
+from tests.ansible.plugins import filters
+
+OLD, NEW = "/opt/trtd/versions/old", "/opt/trtd/versions/new"
+SPEC = 'hosts = ["a", "b", "c"]\n'
+STOPPED = {"state": "inactive", "command": "", "invocation": ""}
+ABSENT = STOPPED | {"enabled": False, "spec": "", "key": "", "key_is_private": False}
+
+
+def links(env):
+    return [f"{env}/bin/trtd", f"{env}/bin/trtctl"]
+
+
+def record(state="active", spec=SPEC):
+    return {"state": state, "invocation": "1", "links": [], "spec": spec}
+
+
+def host(*, upgrading=False, **member):
+    """One that serves from NEW, unless the arguments say otherwise."""
+    serving = {
+        "state": "active",
+        "enabled": True,
+        "invocation": "1",
+        "command": f"{NEW}/bin/trtd",
+        "spec": SPEC,
+        "key": "k",
+        "key_is_private": True,
+        "before": None,
+        "missing": [],
+    }
+    survey = {
+        "user": True,
+        "folder": True,
+        "envs": [OLD, NEW],
+        "complete": [OLD, NEW],
+        "in_use": [],
+        "unit": f"ExecStart={NEW}/bin/trtd",
+        "links": links(NEW),
+        "before": record() | {"links": links(OLD)} if upgrading else None,
+        "deployments": {"chat": serving | member},
+    }
+    return {"survey": {"rc": 0, "stdout": json.dumps(survey)}, "wishes": {"new_key": False}}
+
+
+def plan(*, members="abc", text=SPEC, has_key=True, **hosts):
+    wish = {"hosts": list(members), "text": text, "has_key": has_key}
+    hosts = {name: host() for name in "abc"} | hosts
+    wanted = {"problems": [], "deployments": {"chat": wish}}
+    return filters.plan(hosts, wanted, {"env": NEW, "name": "new"})
+
+
+def steps(planned):
+    """The hosts of each step that has any."""
+    hosts = {}
+    for name, work in planned["hosts"].items():
+        for step in (step for step, items in work["steps"].items() if items):
+            hosts[step] = hosts.get(step, "") + name
+    return hosts
+
+
+def everywhere(**member):
+    return {name: host(**member) for name in "abc"}
+
+
+def test_a_first_host_that_returns_with_an_old_key_gets_the_key_of_the_others():
+    planned = plan(a=host(key="stale"))
+    assert planned["hosts"]["a"]["take_keys"] == [{"name": "chat", "giver": "b"}]
+    assert steps(planned) == {"stop": "a", "start": "a", "watch": "b", "join": "a"}
+
+
+def test_the_key_of_a_ready_member_beats_that_of_more_stopped_ones():
+    planned = plan(a=host(key="stale", **STOPPED), b=host(key="stale", **STOPPED))
+    assert planned["hosts"]["c"]["give_keys"] == ["chat"]
+
+
+def test_a_key_of_ones_own_is_left_alone():
+    assert plan(has_key=False, **everywhere(key="", key_is_private=False))["summary"] == []
+
+
+def test_only_the_member_of_an_old_version_restarts():
+    planned = plan(b=host(command=f"{OLD}/bin/trtd"))
+    assert steps(planned) == {"stop": "b", "start": "b", "watch": "a", "join": "b"}
+
+
+@pytest.mark.parametrize(
+    "member",
+    [
+        {},
+        {"spec": f"{SPEC}port_base = 9000\n", "before": record()},  # written, then interrupted
+    ],
+)
+def test_new_ports_restart_the_gang(member):
+    planned = plan(text=f"{SPEC}port_base = 9000\n", **everywhere(**member))
+    assert steps(planned) == {"stop": "abc", "start": "abc", "watch": "a", "join": "bc"}
+
+
+def test_a_gang_that_has_never_been_ready_restarts_only_for_a_change():
+    hosts = everywhere(state="activating")
+    assert steps(plan(**hosts)) == {}
+    assert steps(plan(text="mended", **hosts))["stop"] == "abc"
+
+
+def test_no_hosts_remove_the_deployment():
+    planned = plan(members="")
+    assert steps(planned) == {"stop": "abc"}
+    assert [work["leave"] for work in planned["hosts"].values()] == [["chat"]] * 3
+
+
+def test_a_deployment_wholly_outside_the_limit_is_left_alone():
+    planned = plan(members="xy", **everywhere(**ABSENT))
+    assert planned["problems"] == planned["summary"] == []
+
+
+def test_a_host_is_not_removed_behind_the_back_of_the_others():
+    [problem] = plan(members="xy")["problems"]
+    assert "x, y cannot be reached, or is not in the play" in problem
+
+
+def retreat(planned, stage, **hosts):
+    return filters.retreat(hosts, planned, [{"name": "chat", "host": "a", "stage": stage}])
+
+
+def test_a_host_that_was_stopped_for_a_refused_list_comes_back():
+    planned = plan(members="ab", text="shorter")
+    hosts = everywhere(before=record()) | {"c": host(before=record(), **STOPPED)}
+    back = retreat(planned, "refused", **hosts)
+    assert steps(back) == {"start": "c", "watch": "a", "join": "c"}
+    assert back["undone"] == ["chat"]
+
+
+def test_a_host_that_does_not_join_is_stopped_and_the_old_list_is_reloaded():
+    planned = plan(text="longer", c=host(**ABSENT))
+    hosts = everywhere(before=record()) | {"c": host(before=record("inactive", ""))}
+    assert steps(retreat(planned, "serves", **hosts)) == {"stop": "c", "reload": "a", "watch": "a"}
+
+
+def test_an_interrupted_upgrade_can_still_be_rolled_back():
+    hosts = everywhere(upgrading=True, state="activating", invocation="2", before=record())
+    back = retreat(plan(**hosts), "serves", **hosts)
+    assert "rolled back" in back["headline"]
+    assert [work["subjects"] for work in back["hosts"].values()] == [["@version", "chat"]] * 3
+    assert steps(back) == {"stop": "abc", "start": "abc", "watch": "a", "join": "bc"}
+
+
+def test_a_deployment_that_has_never_served_does_not_condemn_a_version():
+    hosts = everywhere(upgrading=True, state="activating", before=record("inactive", ""))
+    back = retreat(plan(**everywhere(**ABSENT)), "serves", **hosts)
+    assert (back["undone"], steps(back)) == ([], {})
+    assert not any(work["subjects"] for work in back["hosts"].values())

@@ -1,0 +1,140 @@
+"""From the variables to specs and to a release."""
+
+import datetime
+import subprocess
+
+import msgspec
+import pytest
+import yaml
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tests.ansible import sources
+from tests.ansible.plugins import ROLE, filters
+from tests.hosts.image import CHECKOUT
+from trtd._spec.reader import read_spec
+
+WISHES = {"source": "x", "install_dir": "/opt/trtd", "python": "python3", "new_key": False}
+CHAT = {"name": "chat", "hosts": ["a", "b"], "spec": {"model_repository": "/m"}}
+VALUES = st.recursive(
+    st.text() | st.booleans() | st.integers(-(2**63), 2**63 - 1) | st.floats(allow_nan=False),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text(), inner, max_size=3),
+    max_leaves=6,
+)
+
+
+def wanted(*deployments, **of_b):
+    wishes = WISHES | {"deployments": deployments}
+    hosts = {"a": wishes | {"address": "a"}, "b": wishes | {"address": "10.0.0.2"} | of_b}
+    return filters.wanted({host: {"wishes": each} for host, each in hosts.items()}, ["a", "b"])
+
+
+def text_of(**keys):
+    return wanted(CHAT | {"spec": CHAT["spec"] | keys})["deployments"]["chat"]["text"]
+
+
+@given(VALUES)
+def test_any_value_survives_as_toml(value):
+    assert msgspec.toml.decode(text_of(probe=value))["probe"] == value
+
+
+def test_trtd_reads_the_spec(tmp_path):
+    path = tmp_path / "chat.toml"
+    path.write_text(text_of(host={"10.0.0.2": {"gpus": [1]}}, env={"A": "\x7f\n"}, head=None))
+    spec = read_spec(path)
+    assert list(spec.hosts) == ["a", "10.0.0.2"]
+    assert spec.key_file == tmp_path / "chat.key"
+    assert spec.env == {"A": "\x7f\n"}
+
+
+def test_the_order_of_the_variables_is_no_change():
+    assert text_of(env={"A": 1, "B": 2}, head="a") == text_of(head="a", env={"B": 2, "A": 1})
+
+
+@pytest.mark.parametrize(
+    ("keys", "words"),
+    [
+        ({"name": "../x"}, "A name is text of"),
+        ({"name": "chat.toml"}, "A name is text of"),
+        ({"name": 7}, "A name is text of"),
+        ({"hosts": "gpu[01-03]"}, "`hosts` must be a list"),
+        ({"hosts": ["a", "c"]}, "The inventory has no c."),
+        ({"hosts": ["a", "a"]}, "names a host twice"),
+        ({"spec": None}, "no `model_repository`"),
+        ({"spec": CHAT["spec"] | {"hostfile": "h"}}, "The role writes the host list"),
+        ({"spec": CHAT["spec"] | {"env": {"DAY": datetime.date(2026, 1, 1)}}}, "`env.DAY` holds"),
+    ],
+)
+def test_a_wrong_deployment_is_explained(keys, words):
+    [problem] = wanted(CHAT | keys)["problems"]
+    assert words in problem
+
+
+@pytest.mark.parametrize(
+    ("of_b", "words"),
+    [
+        ({"source": "y"}, "trtd_source differs between the hosts"),
+        ({"deployments": []}, "alike on all its hosts"),
+        ({"deployments": [CHAT | {"hosts": ["b"]}]}, "alike on all its hosts"),
+    ],
+)
+def test_hosts_must_agree(of_b, words):
+    [problem] = wanted(CHAT, **of_b)["problems"]
+    assert words in problem
+
+
+def test_a_folder_is_known_by_the_content_of_all_its_wheels(tmp_path):
+    def env(python="python3"):
+        return filters.placed(filters.release(str(tmp_path), {}), "/opt/trtd", python)["env"]
+
+    (tmp_path / "trtd-1.0-py3-none-any.whl").write_text("one")
+    envs = [env(), env("python3.12")]
+    for name in ("trtd-1.0-py3-none-any.whl", "click-8-py3-none-any.whl"):
+        (tmp_path / name).write_text("two")
+        envs.append(env())
+    assert len(set(envs)) == 4
+    assert env() == envs[-1]
+
+
+@pytest.mark.parametrize("wheels", [[], ["trtd-1-any.whl", "trtd-2-any.whl"]])
+def test_a_folder_must_hold_one_trtd(tmp_path, wheels):
+    for name in wheels:
+        (tmp_path / name).touch()
+    assert f"It has {len(wheels)}." in filters.release(str(tmp_path), {})["problem"]
+
+
+@pytest.mark.hosts  # for git, which only these tests' machines need have
+def test_a_git_ref_is_known_by_its_commit(tmp_path):
+    def release(ref, folder=tmp_path):
+        source = f"git+file://{folder}{ref}"
+        command = ["git", "ls-remote", "--", *filters.git_question(source)]
+        done = subprocess.run(command, capture_output=True, text=True, check=False)
+        refs = {"rc": done.returncode, "stdout": done.stdout, "stderr": done.stderr}
+        return filters.release(source, refs)
+
+    commits = []
+    for tag in ("v1", "v2"):
+        (tmp_path / tag).touch()
+        sources.commit(tmp_path, tag)
+        [branch] = (tmp_path / ".git/refs/heads").iterdir()
+        commits.append(branch.read_text().strip())
+    refs = ("@v1", f"@{commits[0]}", f"@{branch.name}", "")
+    assert [release(ref)["digest"] for ref in refs] == [commits[0]] * 2 + [commits[1]] * 2
+    assert "has no branch or tag v3" in release("@v3")["problem"]
+    assert "The hosts need git, and access" in release("", tmp_path / "absent")["problem"]
+
+
+def test_a_user_in_a_git_url_is_no_ref():
+    url = "ssh://git@example.com/trtd.git"
+    assert filters.git_question(f"git+{url}")[:2] == [url, "HEAD"]
+    assert filters.git_question(f"git+{url}@a/b")[:2] == [url, "a/b"]
+
+
+def test_the_defaults_the_argument_specs_and_the_manual_agree():
+    defaults = yaml.safe_load((ROLE / "defaults/main.yml").read_text())
+    entries = yaml.safe_load((ROLE / "meta/argument_specs.yml").read_text())["argument_specs"]
+    options = entries["main"]["options"] | entries["uninstall"]["options"]
+    assert set(options) == {*defaults, "trtd_source"}
+    assert all(defaults[k] == v["default"] for k, v in options.items() if "default" in v)
+    manual = (CHECKOUT / "docs/ansible.md").read_text(encoding="utf-8")
+    assert [name for name in options if f"\n| `{name}` |" not in manual] == []
