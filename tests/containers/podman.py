@@ -31,14 +31,19 @@ _STAND_IN_GPUS = {
     "kind": "nvidia.com/gpu",
     "devices": [{"name": "all", "containerEdits": {"env": ["STAND_IN_GPUS=all"]}}],
 }
+# Podman takes seconds for each 100 MB.
+_NOT_NEEDED = (
+    *("./dev/*", "./var/lib", "./usr/bin/podman", "./usr/lib/podman", "./usr/sbin/*"),
+    *("./usr/share/doc", "./usr/share/locale", "./usr/share/man"),
+    *("perl*", "git-core", "slurm*", "systemd", "gconv", "hf_xet", "ml_dtypes", "tests"),
+    *("grpc", "aiohttp", "gevent", "rapidjson*", "setuptools", "zmq", "tritonclient"),
+)
 # The hosts' own Debian, and the packages of the `demo` extra as the server's Python.
-_MAKE_CONTEXTS = f"""
-mkdir /root/base /root/wheels
-tar --create --file=/root/base/root.tar --exclude=./dev/* --exclude=./var/lib \\
-    --exclude=./usr/bin/podman --exclude=./usr/lib/git-core --exclude=perl* \\
-    --exclude=./usr/share/doc --exclude=./usr/share/locale --exclude=./usr/share/man \\
-    --directory=/mnt/debian . \\
+_PREPARE = f"""
+mkdir /root/wheels
+tar --create --file=/root/root.tar --exclude-from=- --directory=/mnt/debian . \\
     --directory=/mnt/dependencies --transform='s,^opt/trtd,{SERVER_PYTHON[1:]},' opt/trtd
+podman --root={_IMAGES} import --quiet /root/root.tar localhost/root
 cp /mnt/wheels/*.whl /mnt/dist/*.whl /root/wheels
 rm /root/wheels/nvidia_pytriton-*
 """
@@ -71,9 +76,8 @@ def boot_with_image(boot, layers, size):
 
 
 def _build_images(host):
-    host.run("sh", "-ec", _MAKE_CONTEXTS)
-    volume = "--volume=/mnt/dist:/mnt/dist:ro"
-    _build(host, "--file=/mnt/stand-in/Containerfile", volume, "--tag=stand-in", "/root/base")
+    host.run("sh", "-ec", _PREPARE, stdin="\n".join(_NOT_NEEDED))
+    _build(host, "--volume=/mnt/dist:/mnt/dist:ro", "--tag=stand-in", "/mnt/stand-in")
     arguments = ("--build-arg=BASE=localhost/stand-in", "--build-arg=PIP_NO_INDEX=1")
     _build(host, "--file=/mnt/containers/Containerfile", *arguments, "--tag=trtd", "/root/wheels")
 
