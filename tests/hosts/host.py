@@ -25,7 +25,8 @@ class Host(Shell):
         self._disk = sandbox.folder / name
         self._cgroup = sandbox.cgroup(name)
         self._network_cgroup = sandbox.cgroup(f"{name}-network")
-        self._namespace = self._init = None
+        self._namespace = None
+        self.init = None  # its systemd's pid on this machine
         (self._disk / "upper/etc").mkdir(parents=True)
         (self._disk / "upper/etc").chmod(0o755)
         (self._disk / "upper/etc/hosts").write_text(hosts_text)
@@ -35,9 +36,9 @@ class Host(Shell):
         return self.name
 
     def wrap(self, argv):
-        assert self._init, f"{self.name} has no power"
+        assert self.init, f"{self.name} has no power"
         spaces = ("--mount", "--uts", "--ipc", "--net", "--pid", "--cgroup", "--root", "--wd")
-        return ["nsenter", f"--target={self._init}", *spaces, *argv]
+        return ["nsenter", f"--target={self.init}", *spaces, *argv]
 
     def power_on(self):
         """Return once the boot has reached multi-user.target."""
@@ -56,7 +57,7 @@ class Host(Shell):
         ]
         with open(self._disk / "console", "ab") as console:
             process = self._spawn(command, output=console)
-        self._init = waiting.until(lambda: self._find_init(process), f"{self.name}'s systemd")
+        self.init = waiting.until(lambda: self._find_init(process), f"{self.name}'s systemd")
         waiting.until(
             lambda: self.attempt("systemctl", "is-active", "multi-user.target").returncode == 0,
             f"{self.name} to boot",
@@ -70,7 +71,7 @@ class Host(Shell):
             self._cgroup.destroy()
             self._namespace.close()
             self._started.close()
-            self._namespace = self._init = None
+            self._namespace = self.init = None
 
     def write(self, path, text):
         self.run("install", "-D", "--mode=644", "/dev/stdin", path, stdin=text)
@@ -85,7 +86,7 @@ class Host(Shell):
     def journal(self, *options):
         """Such as `journal("--unit=trtd@demo")`. It can be read without power too."""
         command = ("journalctl", "--no-pager", "--quiet", "--output=short-precise", *options)
-        if self._init:
+        if self.init:
             return self.attempt(*command).stdout  # it fails when a pattern matches no unit
         on_disk = f"--directory={self._disk}/upper/var/log/journal"
         return subprocess.run(
