@@ -1,7 +1,7 @@
 VENV ?= .venv
 RUN := "$(VENV)/bin/python" -m
 
-.PHONY: help demo test quick lint bench simulate clean demo-tools dev-tools
+.PHONY: help demo test quick lint bench simulate soak clean host-tools demo-tools dev-tools
 .NOTPARALLEL:
 
 help:
@@ -9,8 +9,9 @@ help:
 	@echo 'make test      run every test; hosts need root, and other Pythons micromamba'
 	@echo 'make quick     run the tests that need no server and no download'
 	@echo 'make lint      check style and types'
-	@echo 'make bench     time notice and recovery, beside a bare mpirun'
+	@echo 'make bench     time notice and recovery, beside a bare mpirun; needs root'
 	@echo 'make simulate  run the state machines under many more seeds, and on 256 hosts'
+	@echo 'make soak      put real hosts through 200 faults and ten minutes of load; needs root'
 	@echo 'make clean     remove the virtual environment and what the tools wrote here'
 	@echo
 	@echo 'Each installs what it needs. VENV=DIR and PYTHON=PROGRAM choose where and with what.'
@@ -20,9 +21,7 @@ demo: demo-tools
 	@scripts/install-system mpirun
 	"$(VENV)/bin/trtctl" demo --tour
 
-test: dev-tools
-	@scripts/install-system mpirun
-	@[ "$$(id -u)" != 0 ] || scripts/install-system test-hosts
+test: host-tools
 	$(RUN) tests.lanes
 
 quick: dev-tools
@@ -36,19 +35,27 @@ lint: dev-tools
 		bin=$$(cd "$(VENV)/bin" && pwd) && cd ansible && PATH="$$bin:$$PATH" ansible-lint --offline; \
 	else echo 'ansible/ was not checked: ansible-lint needs Python 3.11 or later.'; fi
 
-bench: dev-tools
-	@scripts/install-system mpirun
-	$(RUN) benchmarks.recovery
+bench: host-tools
+	@$(RUN) tests.hosts.prepare
 	$(RUN) benchmarks.explain
+	$(RUN) benchmarks.gather
+	$(RUN) benchmarks.versus
 
 simulate: dev-tools
 	$(RUN) tests.simulation --seeds 2000
 	$(RUN) tests.simulation --seeds 5 --hosts 256
 
+soak: host-tools
+	$(RUN) tests.soak
+
 clean:
 	if [ -f "$(VENV)/pyvenv.cfg" ]; then rm -r -- "$(VENV)"; fi
 	rm -rf dist .ansible ansible/.ansible .hypothesis .mypy_cache .pytest_cache .ruff_cache
 	find trtd tests -name __pycache__ -prune -exec rm -r {} +
+
+host-tools: dev-tools
+	@scripts/install-system mpirun
+	@[ "$$(id -u)" != 0 ] || scripts/install-system test-hosts
 
 demo-tools:
 	@scripts/install-venv "$(VENV)" demo

@@ -29,6 +29,12 @@ EXAMPLES = {
         # A command's options and examples
         trtctl status --help
     """,
+    "trtctl accept": """
+        # Check, serve and report, disturbing nothing
+        sudo trtctl accept mixtral
+        # Also kill rank 1, and time the recovery
+        sudo trtctl accept mixtral --kill-rank 1 --report /tmp/mixtral.json
+    """,
     "trtctl check": """
         # As the user that will serve, before the first start
         sudo -u trtd trtctl check mixtral

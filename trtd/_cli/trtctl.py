@@ -3,6 +3,7 @@
 import click
 
 from trtd._cli import (
+    accept,
     check,
     completion,
     demo,
@@ -25,7 +26,7 @@ _COMMANDS = [
     *(status.status, status.wait, check.check, plan.plan, keygen.keygen, logs.logs),
     *(reload.reload, stop.stop, operate.restart, operate.retry, operate.drain, operate.resume),
     *(incidents.incidents, explain.explain, quarantine.quarantine, demo.demo, demo.demo_model),
-    *(files.files, files.install, init.init, completion.completion),
+    *(files.files, files.install, init.init, completion.completion, accept.accept),
 ]
 
 
