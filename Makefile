@@ -31,7 +31,7 @@ lint: dev-tools
 	$(RUN) ruff check .
 	$(RUN) ruff format --check .
 	$(RUN) mypy
-	@if $(RUN) pip show --quiet ansible-lint 2>/dev/null || [ -n "$$CI" ]; then set -x; \
+	@if [ -x "$(VENV)/bin/ansible-lint" ] || [ -n "$$CI" ]; then set -x; \
 		bin=$$(cd "$(VENV)/bin" && pwd) && cd ansible && PATH="$$bin:$$PATH" ansible-lint --offline; \
 	else echo 'ansible/ was not checked: ansible-lint needs Python 3.11 or later.'; fi
 

@@ -100,8 +100,15 @@ def run(first, second):
 def _run_in_view(step):
     _announce(step)
     start = time.monotonic()
-    status = subprocess.run(step.command, check=False).returncode
-    return Result(step, status, time.monotonic() - start)
+    process = subprocess.Popen(step.command)
+    try:
+        process.wait()
+    except SystemExit:  # Ctrl-C reaches it from the terminal, but another signal may not
+        process.send_signal(signal.SIGINT)
+        raise
+    finally:
+        process.wait()  # never killed, since it has its cluster to take down
+    return Result(step, process.returncode, time.monotonic() - start)
 
 
 class _Background:
@@ -144,16 +151,15 @@ def _say(text):
     print(text, flush=True)  # noqa: T201
 
 
-def main():
+def main(first, second):
     for ending in (signal.SIGTERM, signal.SIGHUP):
-        signal.signal(ending, signal.default_int_handler)
-    second = list(other_steps())
+        signal.signal(ending, lambda number, _: sys.exit(128 + number))
     _say(f"Meanwhile, in the background: {'; '.join(step.name for step in second)}.")
     try:
-        return run(cluster_steps(), second)
+        return run(first, second)
     except KeyboardInterrupt:
         return 130
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(main(cluster_steps(), list(other_steps())))

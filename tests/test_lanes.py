@@ -5,7 +5,6 @@ import signal
 import subprocess
 import sys
 
-import psutil
 import pytest
 
 from tests import lanes, pythons
@@ -42,22 +41,40 @@ def test_the_lanes_run_at_once_and_the_second_gives_way(tmp_path, capfd):
     assert (" nice 19\n" in output) == os.path.exists("/proc/self/autogroup")
 
 
-def test_an_interruption_ends_both_lanes(tmp_path):
-    code = (
-        "import signal, sys; from tests.lanes import Step, run;"
-        "signal.signal(signal.SIGINT, signal.default_int_handler);"
-        "long = Step('long', ['sleep', '1000']);"
-        "run([long], [long, Step('later', ['touch', sys.argv[1]])])"
-    )
-    command = [sys.executable, "-c", code, tmp_path / "later"]
+SLOW_TO_END = """
+import pathlib, sys, time
+try:
+    pathlib.Path(sys.argv[1]).write_text("begun")
+    time.sleep(1000)
+except KeyboardInterrupt:
+    time.sleep(1)  # longer than subprocess.run would let it live
+    pathlib.Path(sys.argv[1]).write_text("tidied")
+"""
+RUNNER = f"""
+import signal, sys
+from tests.lanes import Step, main
+signal.signal(signal.SIGINT, signal.default_int_handler)
+command = [sys.executable, "-c", {SLOW_TO_END!r}]
+a, b, c = (Step(name, [*command, sys.argv[1] + "/" + name]) for name in "abc")
+sys.exit(main([a, c], [b, c]))
+"""
+
+
+@pytest.mark.parametrize(
+    ("send", "ending"), [(os.killpg, signal.SIGINT), (os.kill, signal.SIGTERM)]
+)
+def test_an_interruption_lets_both_lanes_tidy_up_and_starts_no_more(tmp_path, send, ending):
+    def states():
+        return {path.name: path.read_text() for path in tmp_path.iterdir()}
+
+    command = [sys.executable, "-c", RUNNER, tmp_path]
     with subprocess.Popen(command, cwd=CHECKOUT, start_new_session=True) as runner:
-        steps = psutil.Process(runner.pid).children
-        waiting.until(lambda: [each.name() for each in steps()] == ["sleep"] * 2, "both lanes")
-        started = steps()
-        os.killpg(runner.pid, signal.SIGINT)
-        runner.wait(waiting.PATIENCE)
-    assert psutil.wait_procs(started, waiting.PATIENCE)[1] == []
-    assert not (tmp_path / "later").exists()
+        try:
+            waiting.until(lambda: states() == {"a": "begun", "b": "begun"}, "both lanes")
+        finally:
+            send(runner.pid, ending)
+        assert runner.wait(waiting.PATIENCE) == 128 + ending
+    assert states() == {"a": "tidied", "b": "tidied"}
 
 
 def test_without_micromamba_only_ci_fails(monkeypatch, tmp_path):
