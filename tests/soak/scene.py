@@ -1,0 +1,122 @@
+"""One episode as it is played: what is broken just now, and how to mend it."""
+
+import json
+import time
+from pathlib import Path
+
+import psutil
+
+from tests.hosts import waiting
+from tests.hosts.deployment import roles
+from tests.soak.rig import IMPATIENT
+from tests.soak.series import Moment
+
+
+class Scene:
+    def __init__(self, rig, status, *, alone):
+        """A command that runs `alone` must have its usual result. Others need only end in order."""
+        self.rig, self.status, self.alone = rig, status, alone
+        self.out = set()  # hosts that can have no ranks until the repairs
+        self.is_blocked = False  # or no host can
+        self.ended = set()  # hosts whose daemon a fault ends
+        self.repairs = []
+        self.chores = []  # an operator's, for when every daemon is back
+        self._commands = []
+        self._doomed = 0  # the latest generation that a fault ends
+
+    def host(self, role):
+        (name,) = (name for name, its in roles(self.status).items() if its == role)
+        return self.rig.host(name)
+
+    def process(self, find, host):
+        """One of the host's rank, by a function of tests.cluster.faults."""
+        (rank,) = (each for each in self.status["ranks"] if each["host"] == host.name)
+        if (server := self.rig.process(host, rank["pid"])) is None:
+            raise psutil.NoSuchProcess(rank["pid"])
+        return find({"ranks": [{"pid": server.pid}]}, 0)
+
+    def daemon(self, host):
+        return self.rig.daemons(self.status)[host]
+
+    def command(self, *words, result=None):
+        """trtctl, in the background, on the spare if there is one."""
+        host = self._in_reach("spare", "worker", "head")[0]
+        process = host.start("trtctl", *words, "--json", "--timeout", str(waiting.PATIENCE - 10))
+        self._commands.append((words, process, result))
+
+    @property
+    def is_harmless(self):
+        return not self._doomed
+
+    def aim(self, step):
+        """The host to strike, once the moment has come."""
+        self._wait_for(step.moment)
+        if step.kind.relaunches and step.role != "spare":
+            self._doomed = self.status["generation"]
+        return self.host(step.role)
+
+    def endure(self, seconds):
+        """With the faults in force, it must serve again wherever the hosts that are left allow."""
+        if self.is_blocked or len(self.out) > 1:
+            time.sleep(seconds + IMPATIENT["host_timeout"] * (len(self.out) > 1))
+        elif self._doomed:
+            self._wait_for(Moment.MEANWHILE)
+        elif self.repairs:
+            time.sleep(seconds)
+
+    def conclude(self):
+        """The status, once all is whole again and serves."""
+        while self.repairs:
+            self.repairs.pop()()
+        self._end_commands()
+        if self.chores:
+            self.rig.wait_for_members()
+        while self.chores:
+            self.chores.pop(0)()
+        return self.rig.one_gang(after=self._doomed)
+
+    def serving_version(self):
+        return Path(self.rig.one_gang()["repository"]).name
+
+    def wait_for_failure(self, generation):
+        def has_failed():
+            incidents = (self.rig.status(host)["last_incident"] for host in self._in_reach())
+            return any(each and each["generation"] >= generation for each in incidents)
+
+        waiting.until(has_failed, f"generation {generation} to fail")
+
+    def _wait_for(self, moment):
+        if moment is Moment.IN_THE_LOAD:
+            self.status = waiting.until(self._later_launch, "the next launch")
+        elif moment is Moment.MEANWHILE:
+            self.status = waiting.until(self._later_service, "service with the fault in force")
+            waiting.until(self.rig.answer_by_proxy, "an answer through HAProxy")
+
+    def _later_launch(self):
+        """The status of a head that has launched a later generation than the doomed one."""
+        for host in self._in_reach():
+            status = self.rig.status(host)
+            is_later = status["head"] == host.name and status["generation"] > self._doomed
+            pids = [rank["pid"] for rank in status["ranks"]]
+            if is_later and status["state"] in ("loading", "serving") and pids and all(pids):
+                return status
+        return None
+
+    def _later_service(self):
+        status = self._later_launch()
+        return status if status and status["state"] == "serving" else None
+
+    def _in_reach(self, *order):
+        hosts = [host for host in self.rig.hosts if host not in self.out]
+        known = roles(self.status)
+        return sorted(hosts, key=lambda host: (*order, known[host.name]).index(known[host.name]))
+
+    def _end_commands(self):
+        while self._commands:
+            words, process, result = self._commands.pop()
+            output, _ = process.communicate(timeout=waiting.PATIENCE)
+            said = f"`trtctl {' '.join(words)}` exited {process.returncode}: {output}"
+            assert "Traceback" not in output, said
+            if self.alone:
+                assert process.returncode == (result in ("refused", "rolled-back")), said
+                assert json.loads(output).get("result") == result, said

@@ -1,0 +1,30 @@
+"""A few of the soak's faults, and a moment of its load. The times of /ready are only reported."""
+
+import pytest
+
+from tests.soak import rig
+from tests.soak.kinds import KINDS
+from tests.soak.series import Episode, Moment, Step
+from tests.soak.soak import Soak
+
+pytestmark = pytest.mark.hosts
+
+
+def step(name, role, moment=Moment.ALONE):
+    (kind,) = (kind for kind in KINDS if kind.name == name)
+    return Step(kind, role, moment)
+
+
+EPISODES = [
+    Episode((step("kill-stub", "worker"), step("kill-server", "head", Moment.IN_THE_LOAD))),
+    Episode((step("fatal-xid", "worker"), step("reload", "head", Moment.MEANWHILE))),
+    Episode((step("cut-power", "head"), step("partition", "worker", Moment.TOGETHER))),
+    Episode((step("reload-broken", "head"),)),
+]
+
+
+def test_it_comes_through_overlapping_faults_and_a_load(boot, tmp_path):
+    soak = Soak(rig.Rig(boot(rig.SIZE)), tmp_path, idle_seconds=0.5)
+    soak.faults(EPISODES)
+    soak.load(seconds=3)
+    assert soak.complaints == []
