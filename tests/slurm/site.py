@@ -31,12 +31,25 @@ SelectTypeParameters=CR_CPU
 SlurmdParameters=config_overrides
 SchedulerParameters=batch_sched_delay=0,sched_interval=1
 ReturnToService=2
+KillWait=80
 # srun's defaults at some sites, which the script must override.
 KillOnBadExit=1
 WaitTime=1
 GresTypes=gpu
 NodeName={nodes} CPUs=8 Gres=gpu:{gpus}
 PartitionName=all Nodes=ALL Default=YES
+"""
+# While it is on, a request goes slowly until there is a second, and then both stand still.
+_HOLD = """
+from . import ranks
+def lead(self, feeds, inner=ranks.Rank.lead):
+    while {on}:
+        time.sleep(0.1)
+        if sum(feed.length > 4 for feed in feeds) < 2:  # no probe is longer
+            break
+        open({holding!r}, "w").close()
+    return inner(self, feeds)
+ranks.Rank.lead = lead
 """
 _SET_UP = f"""
 for n in $(seq 0 {GPUS - 1}); do mknod /dev/dummy-gpu$n c 1 3; done
@@ -171,13 +184,22 @@ class Model:
         self._site, self.folder = site, site.home / f"model of {ranks}"
         self._keys = site.run("trtctl", "demo-model", self.folder, "--tiny", "--ranks", ranks)
         self.repository = self.folder / "repository"
-        self.brake = faults.Brake(self)
-        (self.folder / "iterations").chmod(0o666)
+        self.hold, self.is_holding = faults.Switch(self, "hold"), faults.Switch(self, "holding")
+        faults.plant(self, _HOLD.format(on=self.hold.is_on, holding=str(self.is_holding.path)))
 
     def spec(self, name="demo", *, declares_gpus=True, **keys):
         own = self._keys if declares_gpus else re.sub("declared_gpus.*", "", self._keys)
         given = "".join(f"{key} = {json.dumps(value)}\n" for key, value in keys.items())
         return self._site.write(f"{name}.toml", given + own).name
+
+
+def pieces(request):
+    """Of its answer, once that is whole. A stream has one for each token."""
+    text, _ = request.communicate(timeout=waiting.PATIENCE)
+    assert request.returncode == 0, text
+    return [
+        json.loads(line.removeprefix("data: "))["text_output"] for line in text.split("\n") if line
+    ]
 
 
 class Job:
@@ -189,8 +211,8 @@ class Job:
     def trtctl(self, *words, **options):
         return self.site.attempt("trtctl", *words, "--job", self.number, **options)
 
-    def json(self, *words, code=0):
-        done = self.trtctl(*words, "--json")
+    def json(self, *words, code=0, **options):
+        done = self.trtctl(*words, "--json", **options)
         assert done.returncode == code, done
         return json.loads(done.stdout)
 
@@ -201,10 +223,14 @@ class Job:
         return [(i["cause"], i["host"]) for i in self.json("incidents")["incidents"]]
 
     def ask(self, status):
-        body = json.dumps({"text_input": PROMPT, "max_tokens": 16})
-        url = f"http://{status['endpoints']['http']}/v2/models/ensemble/generate"
-        answer = self.site.cluster.client.run("curl", "-sS", "--fail-with-body", "-d", body, url)
-        return json.loads(answer)["text_output"]
+        (text,) = pieces(self.request(status, 16))
+        return text
+
+    def request(self, status, tokens, *, stream=False):
+        """The running curl, for `pieces`."""
+        body = {"text_input": PROMPT, "max_tokens": tokens, "end_id": -1, "stream": stream}
+        url = f"{status['endpoints']['http']}/v2/models/ensemble/generate{'_stream' * stream}"
+        return self.site.cluster.client.start("curl", "-fsS", "--data", json.dumps(body), url)
 
     def output(self):
         return self.output_file.read_text() if self.output_file.exists() else ""
@@ -236,6 +262,14 @@ class Job:
         (key,) = self.files("*.key")
         modes = [stat.S_IMODE(path.stat().st_mode) for path in (key, key.parent, self.folder)]
         assert (modes, key.stat().st_uid) == ([0o600, 0o700, 0o700], _USERS[OWNER])
+
+    def pids(self, node, words):
+        """Of the owner's trtd processes there whose command has these words."""
+        return [
+            pid
+            for pid, each in node.processes().items()
+            if each.user == OWNER and "python" in each.command.split()[0] and words in each.command
+        ]
 
     def signal(self, name, process):
         """A rank or a member of the status."""

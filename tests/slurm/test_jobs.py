@@ -9,10 +9,15 @@ import pytest
 from tests.cluster import faults
 from tests.hosts import waiting
 from tests.hosts.deployment import causes, roles
-from tests.hosts.recovery import LONG_ANSWER, NEVER, LongRequest, seats
-from tests.slurm.site import OTHER, OWNER, Model, Site
+from tests.hosts.recovery import NEVER, seats
+from tests.slurm.site import OTHER, OWNER, Model, Site, pieces
+from trtd._slurm.policy import MAX_DEATHS
 
 pytestmark = pytest.mark.hosts
+
+TOKENS = 60
+PATIENT = {"stop_timeout": NEVER, "stall_timeout": NEVER}  # with requests that are held
+TASK, DAEMON = " job -- ", " run --host="  # in their commands
 
 
 @pytest.fixture(scope="module")
@@ -33,20 +38,21 @@ def site(shared_site):
 
 
 @contextlib.contextmanager
-def requests_in_flight(site, model, job, status):
+def requests_in_flight(model, job, status):
     """The block begins a stop. Requests that are under way by then must finish whole."""
-    model.brake.on()
+    model.hold.on()
     try:
-        requests = [LongRequest(site, status["endpoints"]["http"], stream=s) for s in (True, False)]
-        waiting.until(lambda: model.brake.iterations()[-1:] == [2], "both requests to be served")
+        requests = [job.request(status, TOKENS, stream=stream) for stream in (True, False)]
+        waiting.until(model.is_holding.path.exists, "both requests to be under way")
         yield
         (log,) = job.files(f"g{status['generation']}/rank0.log")
         waiting.until(lambda: "Signal (15) received" in log.read_text(), "the drain")
-        assert all(request.is_running() for request in requests)
+        assert all(request.poll() is None for request in requests)
     finally:
-        model.brake.off()
-    streamed, (whole,) = (request.pieces() for request in requests)
-    assert (len(streamed), "".join(streamed)) == (LONG_ANSWER, whole)
+        model.hold.off()
+    streamed, (whole,) = map(pieces, requests)
+    assert (len(streamed), "".join(streamed)) == (TOKENS, whole)
+    model.is_holding.off()
 
 
 def member(status, host):
@@ -61,7 +67,7 @@ def environment(site, rank):
 
 def test_three_nodes_serve_through_a_killed_rank_and_a_killed_member_and_stop_under_load(site):
     model = Model(site, ranks=3)
-    spec = model.spec("a $b %j", stop_timeout=NEVER)
+    spec = model.spec("a $b %j", **PATIENT)
     flags = json.loads(site.run("trtctl", "plan", spec, "--json"))["sbatch"]
     job = site.submit(*flags, site.script, env={"TRTD_SPEC": spec})
     first = job.serving()
@@ -89,7 +95,9 @@ def test_three_nodes_serve_through_a_killed_rank_and_a_killed_member_and_stop_un
     live_log = job.trtctl("logs", "--rank=2", "--generation=1").stdout
     assert "tensorrt_llm" in live_log
 
-    with requests_in_flight(site, model, job, third):
+    assert job.json("reload")["result"] == "unchanged"
+
+    with requests_in_flight(model, job, third):
         job.json("stop", "--no-wait")
     assert job.json("stop")["state"] == "stopped"
     job.assert_ended("COMPLETED")
@@ -116,7 +124,7 @@ def test_a_spare_takes_over_from_a_node_without_power(site, model):
 
 
 def test_a_job_outlives_its_batch_node_and_ends_once_too_few_nodes_are_left(site, model):
-    job = site.serve(model.spec(host_timeout=3, wait_timeout=8))
+    job = site.serve(model.spec(host_timeout=3, wait_timeout=12))
     answer, (batch_node, worker, spare) = job.ask(job.serving()), site.nodes
     assert job.in_slurm("BatchHost") == batch_node.name
 
@@ -126,9 +134,7 @@ def test_a_job_outlives_its_batch_node_and_ends_once_too_few_nodes_are_left(site
     assert (seats(second), job.ask(second)) == (["node2", "node3"], answer)
 
     # As at a shutdown, the task of one node alone is told to stop.
-    (task,) = [pid for pid, each in spare.processes().items() if " job -- " in each.command]
-    spare.run("kill", "-TERM", str(task))
-    waiting.until(lambda: site.leftovers(spare) == [], "that node's task to end")
+    spare.run("kill", "-TERM", *map(str, job.pids(spare, TASK)))
     job.assert_ended("CANCELLED", [worker, spare])  # no script is left that could fail
     status = job.json("status", code=1)
     assert (status["state"], status["findings"][-1]["cause"]) == ("failed", "job-wait-timeout")
@@ -163,8 +169,8 @@ def test_two_jobs_of_one_spec_share_the_nodes_and_a_cancel_is_no_incident(site, 
 def test_a_cancel_drains_where_slurm_signals_the_task_alone(site, model):
     site.track_processes_by("pgid")  # as proctrack/cgroup does, which these hosts cannot run
     try:
-        job = site.serve(model.spec(stop_timeout=NEVER))
-        with requests_in_flight(site, model, job, job.serving()):
+        job = site.serve(model.spec(**PATIENT))
+        with requests_in_flight(model, job, job.serving()):
             site.run("scancel", job.number)
         job.assert_ended("CANCELLED")
         assert job.incidents() == []
@@ -175,7 +181,7 @@ def test_a_cancel_drains_where_slurm_signals_the_task_alone(site, model):
 def test_one_node_serves_on_the_gpus_that_slurm_gave_until_its_time_limit_drains_it(site, model):
     machine, env = site.gpu_environment()
     site.submit("--nodelist=node1", "--gpus-per-node=1", "--wrap=sleep infinity")
-    spec = model.spec(declares_gpus=False, stop_timeout=NEVER)
+    spec = model.spec(declares_gpus=False, **PATIENT)
     flags = json.loads(site.run("trtctl", "plan", spec, "--assume-gpus=3", "--json"))["sbatch"]
     assert flags == ["--nodes=1", "--gpus-per-node=2"]
     job = site.submit(*flags, "--nodelist=node1", "--time=10", site.script, spec, env=env)
@@ -184,7 +190,7 @@ def test_one_node_serves_on_the_gpus_that_slurm_gave_until_its_time_limit_drains
     visible = environment(site, status["ranks"][0])["CUDA_VISIBLE_DEVICES"]
     assert visible == ",".join(machine.uuids[1:])
 
-    with requests_in_flight(site, model, job, status):
+    with requests_in_flight(model, job, status):
         site.run("scontrol", "update", f"JobId={job.number}", "TimeLimit=1")
     site.run("scancel", "--name=wrap")
     site.until_idle()
@@ -228,14 +234,22 @@ def test_a_spent_budget_fails_the_job(site):
     assert len(job.incidents()) == 2
 
 
-def test_a_frozen_member_is_replaced_and_a_requeued_job_starts_afresh(site, model):
-    job = site.serve(model.spec(host_timeout=3))
+def test_a_member_that_freezes_and_keeps_dying_is_left_out_and_a_requeue_starts_afresh(site, model):
+    # The spare is without a daemon for longer than wait_timeout, which must not end the job.
+    job, spare = site.serve(model.spec(host_timeout=3, wait_timeout=12)), site.nodes[2]
     first = job.serving()
-    job.signal("STOP", frozen := member(first, "node3"))
+    job.signal("STOP", member(first, "node3"))
     job.until_output("node3: Its trtd was frozen")
-    waiting.until(
-        lambda: member(job.serving(), "node3")["pid"] not in (None, frozen["pid"]), "its successor"
-    )
+    for deaths in range(2, MAX_DEATHS + 1):
+        (daemon,) = waiting.until(lambda: job.pids(spare, DAEMON), "the next daemon")
+        spare.run("kill", "-KILL", str(daemon))
+        job.until_output(f"{deaths} times in a row")
+    assert "The job goes on without this node" in job.output()
+    assert job.pids(spare, DAEMON) == []
+
+    spare.run("kill", "-TERM", *map(str, job.pids(spare, TASK)))  # it takes the key with it
+    waiting.until(lambda: site.leftovers(spare) == [], "that node's task to end")
+    assert job.serving()["ranks"] == first["ranks"]
     assert job.json("restart")["generation"] == 2
 
     site.login.run("scontrol", "requeue", str(job.number))

@@ -7,6 +7,7 @@ import click
 
 from trtd._cli import daemons, output
 from trtd._cli.status import timeout_option
+from trtd._daemon.protocol import Status
 from trtd._slurm import folder as job_folder
 from trtd._slurm import queue, release
 from trtd._slurm.outside import ENDED, Job
@@ -25,12 +26,11 @@ def stop(job: int, no_wait: bool, timeout: float | None, as_json: bool) -> None:
     Under systemd, `systemctl stop` does that on each host.
     """
     target = Job(job)
-    status = target.look()[1]
-    if status.state not in ENDED:
-        _ask_to_stop(target, status.deployment, status.summary)
     started, said = time.monotonic(), ""
     while True:
         status = target.look()[1]
+        if status.state not in ENDED:
+            _ask_to_stop(target, status)
         if not as_json and status.summary != said and status.state != "serving":
             output.say(said := status.summary)
         is_late = timeout is not None and time.monotonic() - started >= timeout
@@ -53,10 +53,12 @@ def _release(target: Job) -> None:
         queue.cancel(target.number)
 
 
-def _ask_to_stop(target: Job, deployment: str, summary: str) -> None:
-    folder, entry = target.folder, target.entry()
-    if folder is None or (entry and entry.is_queued):
+def _ask_to_stop(target: Job, status: Status) -> None:
+    """Each time anew, since a requeue brings another folder."""
+    folder = target.folder
+    if folder is None or (status.host is None and (entry := target.entry()) and entry.is_queued):
         # Nothing shows that it is trtd's, and a mistyped id must not cost another job.
-        output.refuse("not-launched", summary, f"End it with `scancel {target.number}`.")
-    ending = job_folder.ending(deployment, "stopped", "An operator asked for it, with trtctl stop.")
-    folder.publish(job_folder.ENDING, ending)
+        output.refuse("not-launched", status.summary, f"End it with `scancel {target.number}`.")
+    if job_folder.ENDING not in folder.names():
+        reason = "An operator asked for it, with trtctl stop."
+        folder.publish(job_folder.ENDING, job_folder.ending(status.deployment, "stopped", reason))

@@ -24,6 +24,7 @@ ENDING = "end.json"  # once it is there, every task stops
 SIGNALLED = "signalled.json"  # a task was told to stop, as all are by scancel
 PULSE = "pulse.json"
 _MARKS = ".marks"
+ABLE, STOPPING, DONE = "able", "stopping", "done"  # what each task marks in its life
 
 
 class Ending(msgspec.Struct, frozen=True, kw_only=True):
@@ -64,8 +65,8 @@ class JobFolder:
 
     @classmethod
     def newest(cls, job_id: int) -> "JobFolder | None":
-        attempts = folders.matches(folders.jobs_root() / str(job_id), "[0-9]*-*")
-        return cls(max(attempts, key=os.path.getmtime)) if attempts else None
+        marks = folders.matches(folders.jobs_root() / str(job_id), f"*/{_MARKS}")
+        return cls(max(marks, key=os.path.getmtime).parent) if marks else None
 
     @property
     def key(self) -> Path:

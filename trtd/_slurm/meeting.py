@@ -21,7 +21,7 @@ from trtd._host import folders, locks, ports, programs
 from trtd._mesh import keys
 from trtd._model import offline
 from trtd._slurm.allocation import Allocation
-from trtd._slurm.folder import JobFolder
+from trtd._slurm.folder import ABLE, JobFolder
 from trtd._spec import job
 from trtd._spec.hostlist import fold
 from trtd._spec.locate import name_of
@@ -56,7 +56,7 @@ def agree(allocation: Allocation, folder: JobFolder, spec_path: Path) -> Agreeme
     _make_key(folder)
     key, obstacles = folder.key.read_bytes(), _obstacles(spec, allocation)
     ballots = _Ballots(allocation, folder, path, spec.timeouts.wait)
-    if not any(ballots.cast("able", yes=not obstacles)):  # else spares may do without this node
+    if not any(ballots.cast(ABLE, yes=not obstacles)):  # else spares may do without this node
         raise TrtdError(*obstacles)
 
     for candidate in _candidates(draft, path):

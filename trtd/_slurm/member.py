@@ -23,13 +23,13 @@ from trtd._host import folders
 from trtd._host.background import in_thread
 from trtd._launch import keeper
 from trtd._plan.names import SHARED_MEMORY, member_prefix
+from trtd._slurm import policy
 from trtd._slurm.allocation import Allocation
 from trtd._spec.schema import Spec
 
 LOG_FILE = "trtd.log"
 _PR_SET_PDEATHSIG = 1
 _POLL_SECONDS = 0.25
-_LONGEST_SILENCE = 3.0  # that one question counts for, since Slurm may have suspended the job
 _FROZEN_AFTER = 3  # host timeouts, which by default is as long as the unit's watchdog waits
 
 
@@ -70,8 +70,8 @@ class Member:
         output = await in_thread(self._open_log)
         try:
             process = await asyncio.create_subprocess_exec(
-                *(sys.executable, "-m", "trtd._cli.trtd", "run", f"--host={self._node}"),
-                self._spec.path,
+                *(sys.executable, *["-I"] * sys.flags.isolated, "-m", "trtd._cli.trtd"),
+                *("run", f"--host={self._node}", self._spec.path),
                 env={**self._env, folders.RUNTIME_VARIABLE: str(sockets)},
                 cwd="/",  # or a folder named trtd beside the spec would be imported
                 stdin=asyncio.subprocess.DEVNULL,
@@ -110,7 +110,7 @@ class Member:
             except NoDaemonError:  # it is starting, or ending
                 continue
             except TrtdError:
-                silence += min(time.monotonic() - asked, _LONGEST_SILENCE) + _POLL_SECONDS
+                silence += policy.counted(time.monotonic() - asked) + _POLL_SECONDS
             else:
                 silence = 0.0
         self._was_frozen = True

@@ -130,10 +130,10 @@ def _client(folder: JobFolder, path: Path) -> Client | None:
     record, pulse = job.read_record(path), folder.read(job_folder.PULSE, Pulse)
     try:
         key = keys.read(folder.key)
-    except TrtdError:
-        if folder.key.exists():
-            raise
-        return None
+    except TrtdError as error:
+        if isinstance(error.__cause__, FileNotFoundError):
+            return None
+        raise
     hosts = sorted(record.hosts, key=lambda host: not (pulse and host == pulse.head))
     return MeshClient(path, key, record.mesh_port, tuple(hosts))
 

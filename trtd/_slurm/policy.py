@@ -7,6 +7,7 @@ from trtd._gang.view import View
 
 MAX_DEATHS = 5  # in a row, each within the settling time of its start
 _FIRST_PAUSE = 0.5  # in which the task hears of a scancel that reached its daemon first
+_LONGEST_STEP = 3.0
 
 
 class Next(enum.Enum):
@@ -28,6 +29,11 @@ def after_exit(
 
 def pause(deaths: int) -> float:
     return _FIRST_PAUSE * float(2 ** max(deaths - 2, 0))
+
+
+def counted(seconds: float) -> float:
+    """Of one step of a wait. Time in which Slurm had suspended the job counts against no one."""
+    return min(seconds, _LONGEST_STEP)
 
 
 def is_stuck(view: View) -> bool:

@@ -6,9 +6,8 @@ Slurm keeps such a job, even when its last task has gone.
 import time
 
 from trtd._slurm import queue
-from trtd._slurm.folder import JobFolder
+from trtd._slurm.folder import ABLE, DONE, STOPPING, JobFolder
 
-STOPPING, DONE = "stopping", "done"  # what each task marks
 GRACE_SECONDS = 5.0  # for the batch node's task to notice the end
 _POLL_SECONDS = 0.1
 
@@ -16,7 +15,7 @@ _POLL_SECONDS = 0.1
 def is_due(folder: JobFolder, entry: queue.Entry | None) -> bool:
     """Whether all tasks that know of the end are done, and the batch node's is not among them."""
     stopping, done = folder.marks(STOPPING), folder.marks(DONE)
-    if not (entry and entry.state == "RUNNING" and entry.batch_node and done):
+    if not (entry and entry.state == "RUNNING" and entry.batch_node in folder.marks(ABLE) and done):
         return False
     return stopping.keys() == done.keys() and entry.batch_node not in stopping
 

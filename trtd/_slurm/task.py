@@ -54,7 +54,7 @@ class _Task:
         self._leaves_alone = False
         self._status: Status | None = None
         self._announced: view.Endpoints | None = None
-        self._unstuck_at = time.monotonic()
+        self._stuck_for = 0.0
         self._has_served = False
         self._own_findings: tuple[Finding, ...] = ()  # why this node stays out
 
@@ -76,7 +76,7 @@ class _Task:
         await self._tasks.cancel()
         await _in_folder(lambda: self._folder.key.unlink(missing_ok=True))
         if not self._leaves_alone:
-            await _in_folder(lambda: self._folder.mark(release.DONE, self._node))
+            await _in_folder(lambda: self._folder.mark(job_folder.DONE, self._node))
             with contextlib.suppress(OSError, TrtdError):
                 job, nodes = self._allocation.job, len(self._allocation.nodes)
                 await in_thread(lambda: release.as_last_task(self._folder, job, nodes))
@@ -142,7 +142,7 @@ class _Task:
         self._status = status
         self._has_served |= status.state == "serving"
         if not policy.is_stuck(status):
-            self._unstuck_at = time.monotonic()
+            self._stuck_for = 0.0
         if status.head != self._node or status.state in _EXIT_STATUS:
             return
         if self._stop.is_set():  # that the other nodes go is no news
@@ -162,13 +162,14 @@ class _Task:
     async def _keep_time(self, agreement: meeting.Agreement) -> None:
         """A node that has died never comes back into the job, so no wait may be endless."""
         patience, last = agreement.spec.timeouts.wait, None
-        self._unstuck_at = time.monotonic()
-        while time.monotonic() - self._unstuck_at < patience:
+        while self._stuck_for < patience:
+            before = time.monotonic()
             await asyncio.sleep(_POLL_SECONDS)
+            self._stuck_for += policy.counted(time.monotonic() - before)
             if not self._stop.is_set():
                 pulse = await in_thread(partial(self._exchange_pulse, agreement, last))
                 if pulse != last:
-                    self._unstuck_at, last = time.monotonic(), pulse
+                    self._stuck_for, last = 0.0, pulse
         status = self._status
         seen = (*self._own_findings, *(status.findings if status else ()))
         finding = Finding(
@@ -221,7 +222,7 @@ class _Task:
             await _in_folder(lambda: folder.publish(job_folder.SIGNALLED, own, replace=True))
             log.logger.info(f"Stopping on {self._node}. {own.reason}")
             return own, False
-        await _in_folder(lambda: folder.mark(release.STOPPING, self._node))
+        await _in_folder(lambda: folder.mark(job_folder.STOPPING, self._node))
         await _in_folder(lambda: folder.publish(job_folder.ENDING, own))
         first = await _in_folder(lambda: folder.read(job_folder.ENDING, Ending))
         is_first = await _in_folder(lambda: folder.publish(".told", b""))

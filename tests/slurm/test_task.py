@@ -1,0 +1,184 @@
+"""The parts of a job that need no Slurm: its variables, the meeting, and the task's rules."""
+
+import os
+import socket
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+
+from tests.cli.support import as_json, run, trtctl
+from tests.repositories import engine_repository
+from trtd._findings import Finding, TrtdError
+from trtd._gang.view import MemberView, RankView, View
+from trtd._slurm import meeting, policy
+from trtd._slurm.allocation import Allocation
+from trtd._slurm.folder import ABLE, JobFolder
+from trtd._slurm.policy import Next
+
+SCRIPT = Path(__file__).parents[2] / "slurm/serve.sbatch"
+STEP = {
+    "SLURM_JOB_ID": "7",
+    "SLURM_STEP_NODELIST": "gpu[09-10],big1",
+    "SLURM_STEP_NUM_TASKS": "3",
+    "SLURMD_NODENAME": "gpu10",
+}
+
+
+@pytest.fixture
+def agree(tmp_path):
+    """As node a, which has a model and its programs."""
+    engine_repository(tmp_path, tp=1)
+    server = tmp_path / "tritonserver"
+    server.touch(0o755)
+
+    def agree(job, keys="", *, nodes=("a",), has_gpus=True, votes=()):
+        spec = tmp_path / f"m{job}.toml"
+        spec.write_text(f'model_repository = "repository"\ntritonserver = "{server}"\n{keys}')
+        folder = JobFolder(tmp_path / str(job) / "0-attempt")
+        folder.make()
+        for subject, node, yes in votes:
+            folder.mark(subject, node, yes=yes)
+        allocation = Allocation(job=job, attempt="", nodes=nodes, node="a", has_gpus=has_gpus)
+        return meeting.agree(allocation, folder, spec)
+
+    return agree
+
+
+def refusal(function, *arguments, **options):
+    with pytest.raises(TrtdError) as raised:
+        function(*arguments, **options)
+    (finding,) = raised.value.findings
+    return finding
+
+
+def test_the_nodes_keep_slurms_order_and_each_attempt_has_its_own_name():
+    first = Allocation.of(STEP)
+    assert (first.job, first.nodes, first.node) == (7, ("gpu09", "gpu10", "big1"), "gpu10")
+    assert Allocation.of(STEP | {"SLURMD_NODENAME": "big1"}).attempt == first.attempt
+    for change in ({"SLURM_RESTART_COUNT": "1"}, {"SLURM_STEP_ID": "1"}):
+        assert Allocation.of(STEP | change).attempt != first.attempt
+
+
+@pytest.mark.parametrize(("visible", "has"), [("0,1", True), ("", False), ("NoDevFiles", False)])
+def test_gpus_are_those_that_slurm_names(visible, has):
+    assert Allocation.of(STEP | {"CUDA_VISIBLE_DEVICES": visible}).has_gpus is has
+
+
+@pytest.mark.parametrize(
+    "change", [{"SLURM_STEP_NUM_TASKS": "6"}, {"SLURM_STEP_NODELIST": "a["}, {"SLURM_JOB_ID": "x"}]
+)
+def test_a_step_of_another_shape_is_refused(change):
+    assert refusal(Allocation.of, STEP | change).cause == "job-step-wrong"
+
+
+def test_the_task_says_how_to_start_it(tmp_path):
+    done = run(tmp_path, "trtd", "job", "m.toml")
+    assert (done.returncode, "serve.sbatch" in done.stderr) == (1, True)
+
+
+@pytest.mark.parametrize("arguments", [[], ["a.toml", "--nodes=2"]])
+def test_the_script_says_what_to_pass(arguments):
+    env = {"PATH": os.defpath}
+    done = subprocess.run([SCRIPT, *arguments], env=env, capture_output=True, check=False)
+    assert (done.returncode, b"TRTD_SPEC" in done.stderr) == (2, True)
+
+
+def test_jobs_that_start_together_and_prefer_the_same_ports_get_different_ones(agree, monkeypatch):
+    monkeypatch.setattr(meeting, "PORT_BASES", meeting.PORT_BASES[:10])
+    with ThreadPoolExecutor(8) as pool:
+        agreements = list(pool.map(agree, range(1, 9)))
+    assert len({each.spec.ports.http for each in agreements}) == 8
+    assert len({each.key for each in agreements}) == 8
+
+
+def test_a_block_is_taken_only_if_it_is_free_on_every_node(agree):
+    only = meeting.PORT_BASES[17]
+    votes = [(ABLE, "b", True), *((base, "b", base == only) for base in meeting.PORT_BASES)]
+    agreement = agree(1, nodes=("a", "b"), votes=votes)
+    assert agreement.spec.ports.http == only
+    agreement.port_lock.close()
+    with socket.create_server(("127.0.0.1", only + 41)):
+        assert refusal(agree, 2, nodes=("a", "b"), votes=votes).cause == "port-in-use"
+
+
+def test_the_specs_own_ports_are_kept(agree):
+    ports = agree(1, "http_port = 8080").spec.ports
+    assert (ports.http, ports.grpc - 1 in meeting.PORT_BASES) == (8080, True)
+    assert agree(2, "port_base = 9000").spec.ports.mesh == 9003
+
+
+def test_a_folder_that_the_nodes_do_not_share_is_named(agree):
+    finding = refusal(agree, 1, "wait_timeout = 3", nodes=("a", "b"))
+    assert (finding.cause, "TRTD_JOBS_DIR" in finding.remedy) == ("job-folder-not-shared", True)
+
+
+def test_a_node_that_cannot_serve_refuses_the_job_only_if_none_can(agree):
+    assert refusal(agree, 1, has_gpus=False).cause == "not-enough-gpus"
+    assert agree(2, "gpus = [0]", has_gpus=False).spec.job == 2
+    votes = [(subject, "b", True) for subject in (ABLE, *meeting.PORT_BASES)]
+    assert list(agree(3, nodes=("a", "b"), has_gpus=False, votes=votes).spec.hosts) == ["a", "b"]
+
+
+@pytest.mark.parametrize(
+    ("state", "cause", "deaths", "has_served", "step"),
+    [
+        (None, None, 1, False, Next.RESTART),
+        (None, None, policy.MAX_DEATHS, True, Next.STAY_OUT),
+        ("failed", "internal-error", 1, True, Next.RESTART),
+        ("failed", "restart-budget-spent", 1, True, Next.END_JOB),
+        ("refused", "spec-invalid", 1, False, Next.END_JOB),
+        ("refused", "spec-invalid", 1, True, Next.STAY_OUT),
+    ],
+)
+def test_what_follows_a_daemons_end(state, cause, deaths, has_served, step):
+    findings = (Finding(cause=cause, message="", remedy=""),) if cause else ()
+    assert policy.after_exit(state, findings, deaths=deaths, has_served=has_served) is step
+
+
+@pytest.mark.parametrize(
+    ("state", "role", "is_stuck"),
+    [
+        ("waiting", "absent", True),
+        ("waiting", "drained", False),
+        ("stalled", "absent", True),
+        ("stalled", "worker", False),
+        ("loading", "worker", False),
+        ("backoff", "absent", False),
+    ],
+)
+def test_which_waits_count_against_the_job(state, role, is_stuck):
+    members, ranks = (MemberView(host="b", role=role),), (RankView(rank=1, host="b", pid=None),)
+    assert policy.is_stuck(View(state=state, summary="", members=members, ranks=ranks)) is is_stuck
+
+
+def test_a_spec_without_hosts_has_a_plan_and_passes_the_check_and_is_no_member(tmp_path):
+    engine_repository(tmp_path, tp=8, pp=2)
+    (tmp_path / "m.toml").write_text('model_repository = "repository"\nhead = "gpu07"')
+    code, plan = as_json(tmp_path, "plan", "m.toml", "--assume-gpus=6")
+    assert (code, plan["sbatch"], plan["spares"]) == (0, ["--nodes=4", "--gpus-per-node=4"], [])
+    shown = trtctl(tmp_path, "plan", "m.toml", "--assume-gpus=8").stdout
+    assert "sbatch --nodes=2 --gpus-per-node=8\n" in shown
+    for flags in ([], ["--offline"]):
+        code, checked = as_json(tmp_path, "check", "m.toml", *flags)
+        assert (code, checked["hosts"]) == (0, {"checked": [], "unseen": []})
+
+
+def test_a_plain_run_in_an_allocation_takes_nothing_from_slurm(tmp_path, monkeypatch):
+    for name, value in STEP.items():
+        monkeypatch.setenv(name, value)
+    (tmp_path / "m.toml").write_text('model_repository = "repository"')
+    done = run(tmp_path, "trtd", "run", "m.toml")
+    assert (done.returncode, "no `hosts`" in done.stderr) == (78, True)
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        *(["status", "m", "--job=1"], ["incidents", "show", "m", "--job", "1"]),
+        *(["wait", "--job=x"], ["stop"], ["plan"], ["check"]),
+    ],
+)
+def test_wrong_calls(tmp_path, words):
+    assert trtctl(tmp_path, *words).returncode == 2
