@@ -14,17 +14,27 @@ import pytest
 
 from tests.checks import tensorrt_llm_stand_in
 from tests.checks.rdma_stand_in import Adapters
+from tests.hosts.waiting import PATIENCE
 from tests.model.support import append, spec_for
 from tests.repositories import engine_repository, llm_api_repository, other_repository, parameter
 from trtd._checks import rdma as rdma_rules
 from trtd._checks import shared_memory
 from trtd._checks.sizes import GIB, MIB
+from trtd._host import software, survey
 from trtd._host.survey import Surveyor
 from trtd._plan.inventory import Inventory
 
 WHEEL = Path(sysconfig.get_path("platlib"), "pytriton/tritonserver")
 BACKEND = WHEEL / "backends/python/libtriton_python.so"
 PLAIN = "world_size = 2\nprobe = { numbers = [1] }\n"
+
+
+@pytest.fixture(autouse=True)
+def _patient(monkeypatch):
+    """A survey that runs out of time finds nothing, and no test here is about that."""
+    job = survey.Job
+    monkeypatch.setattr(survey, "Job", lambda function, _, late: job(function, PATIENCE, late))
+    monkeypatch.setattr(software, "_SECONDS", PATIENCE)
 
 
 def surveyor(repository, lines="", *, env=None, in_daemon=True):
