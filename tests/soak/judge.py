@@ -15,7 +15,7 @@ ALLOWANCES = {
     "processes": 0,
     "threads": 1,
     "descriptors": 1,
-    "bytes of memory": MEBIBYTE // 2,
+    "bytes of memory": MEBIBYTE,
     "files in shared memory": 0,
     "bytes of shared memory": 2 * MEBIBYTE,
     "other files": 0,

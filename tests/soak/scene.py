@@ -8,7 +8,7 @@ import psutil
 
 from tests.hosts import waiting
 from tests.hosts.deployment import roles
-from tests.soak.rig import IMPATIENT
+from tests.hosts.recovery import seats
 from tests.soak.series import Moment
 
 
@@ -23,6 +23,7 @@ class Scene:
         self.chores = []  # an operator's, for when every daemon is back
         self._commands = []
         self._doomed = 0  # the latest generation that a fault ends
+        self._servers = []  # its ranks'
 
     def host(self, role):
         (name,) = (name for name, its in roles(self.status).items() if its == role)
@@ -40,7 +41,8 @@ class Scene:
 
     def command(self, *words, result=None):
         """trtctl, in the background, on the spare if there is one."""
-        host = self._in_reach("spare", "worker", "head")[0]
+        spare_first = sorted(self.rig.hosts, key=lambda host: host.name in seats(self.status))
+        host = next(host for host in spare_first if host not in self.out)
         process = host.start("trtctl", *words, "--json", "--timeout", str(waiting.PATIENCE - 10))
         self._commands.append((words, process, result))
 
@@ -53,12 +55,15 @@ class Scene:
         self._wait_for(step.moment)
         if step.kind.relaunches and step.role != "spare":
             self._doomed = self.status["generation"]
+            pids = ((self.rig.host(each["host"]), each["pid"]) for each in self.status["ranks"])
+            self._servers = [self.rig.process(*each) for each in pids]
         return self.host(step.role)
 
     def endure(self, seconds):
         """With the faults in force, it must serve again wherever the hosts that are left allow."""
         if self.is_blocked or len(self.out) > 1:
-            time.sleep(seconds + IMPATIENT["host_timeout"] * (len(self.out) > 1))
+            waiting.until(self._has_lost_a_rank, "a rank to be given up")
+            time.sleep(seconds)
         elif self._doomed:
             self._wait_for(Moment.MEANWHILE)
         elif self.repairs:
@@ -73,14 +78,16 @@ class Scene:
             self.rig.wait_for_members()
         while self.chores:
             self.chores.pop(0)()
-        return self.rig.one_gang(after=self._doomed)
+        whole = "the spare to be back"
+        waiting.until(lambda: _is_whole(self.rig.one_gang(after=self._doomed)), whole)
+        return self.rig.one_gang()
 
     def serving_version(self):
         return Path(self.rig.one_gang()["repository"]).name
 
     def wait_for_failure(self, generation):
         def has_failed():
-            incidents = (self.rig.status(host)["last_incident"] for host in self._in_reach())
+            incidents = (self.rig.status(host)["last_incident"] for host in self.rig.hosts)
             return any(each and each["generation"] >= generation for each in incidents)
 
         waiting.until(has_failed, f"generation {generation} to fail")
@@ -92,9 +99,12 @@ class Scene:
             self.status = waiting.until(self._later_service, "service with the fault in force")
             waiting.until(self.rig.answer_by_proxy, "an answer through HAProxy")
 
+    def _has_lost_a_rank(self):
+        return not all(server and server.is_running() for server in self._servers)
+
     def _later_launch(self):
         """The status of a head that has launched a later generation than the doomed one."""
-        for host in self._in_reach():
+        for host in self.rig.hosts:
             status = self.rig.status(host)
             is_later = status["head"] == host.name and status["generation"] > self._doomed
             pids = [rank["pid"] for rank in status["ranks"]]
@@ -106,17 +116,19 @@ class Scene:
         status = self._later_launch()
         return status if status and status["state"] == "serving" else None
 
-    def _in_reach(self, *order):
-        hosts = [host for host in self.rig.hosts if host not in self.out]
-        known = roles(self.status)
-        return sorted(hosts, key=lambda host: (*order, known[host.name]).index(known[host.name]))
-
     def _end_commands(self):
         while self._commands:
             words, process, result = self._commands.pop()
+            if process.stdout.closed:
+                continue  # its host has lost power
             output, _ = process.communicate(timeout=waiting.PATIENCE)
             said = f"`trtctl {' '.join(words)}` exited {process.returncode}: {output}"
             assert "Traceback" not in output, said
             if self.alone:
                 assert process.returncode == (result in ("refused", "rolled-back")), said
                 assert json.loads(output).get("result") == result, said
+
+
+def _is_whole(status):
+    in_quarantine = any(member["quarantine"] for member in status["members"])
+    return sorted(roles(status).values()) == ["head", "spare", "worker"] and not in_quarantine

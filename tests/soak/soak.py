@@ -3,11 +3,8 @@
 import collections
 import contextlib
 import json
-import subprocess
 import time
 import traceback
-
-import psutil
 
 from tests.hosts import waiting
 from tests.hosts.deployment import roles
@@ -22,7 +19,6 @@ from trtd._gang.config import HEARTBEAT, PROBE_INTERVAL
 # A head that stops is not ready, and serves until `stop_timeout`. Else the next probe tells it.
 DENIAL = max(IMPATIENT["stop_timeout"], PROBE_INTERVAL) + HEARTBEAT
 _SAMPLES_UNDER_LOAD = 30
-_MISHAPS = (AssertionError, OSError, psutil.Error, subprocess.TimeoutExpired)
 
 
 class Client(SteadyClient):
@@ -138,7 +134,7 @@ class Soak:
         """Should this fail too, the phase ends."""
         self._say("      starting over")
         for undo in (*reversed(scene.repairs), self._restart_daemons, *scene.chores):
-            with contextlib.suppress(*_MISHAPS):
+            with contextlib.suppress(Exception):
                 undo()
         return self._rig.one_gang()
 
@@ -184,8 +180,8 @@ class Soak:
     def _going_on(self):
         try:
             yield
-        except _MISHAPS as error:
-            self._complain([str(error) or repr(error)], traceback.format_exc())
+        except Exception as error:  # noqa: BLE001 (it is reported, and fails the run)
+            self._complain([f"{type(error).__name__}: {error}"], traceback.format_exc())
 
     def _complain(self, complaints, details=""):
         if not complaints:

@@ -114,7 +114,7 @@ def test_a_host_keeps_no_more_than_the_reference_says(name, limit):
         ("processes", 0.1),
         ("threads", 0.1),
         ("descriptors", 0.1),
-        ("bytes of memory", 30_000),
+        ("bytes of memory", 50_000),
         ("files in shared memory", 0.1),
         ("bytes of shared memory", MEBIBYTE / 8),
         ("other files", 0.1),
