@@ -65,7 +65,7 @@ def boot_with_image(boot, layers, size):
         own = f"{SHARE}/{host.name}-containers"
         host.run("mkdir", own)
         host.run("mount", "--mkdir", "--bind", own, "/var/lib/containers")
-        host.run("mount", "--mkdir", "--bind", SHARE, MODELS)
+        host.run("mount", "--mkdir", "--bind", "--make-shared", SHARE, MODELS)
         host.run("rm", "-r", "/etc/cni")  # for a network stack that is not installed
         host.write("/etc/containers/containers.conf", _CONTAINERS_CONF)
         host.write("/etc/cdi/nvidia.json", json.dumps(_STAND_IN_GPUS))

@@ -119,6 +119,13 @@ def test_a_rank_has_the_images_environment_and_the_units_confines(serving):
     assert limits(rank) == limits(host.property(demo.unit, "MainPID"))
 
 
+def test_a_model_that_is_mounted_late_shows_in_the_container(serving):
+    host, folder = serving.hosts[0], f"{podman.MODELS}/late"
+    host.run("mount", "--mkdir", "--types=tmpfs", "tmpfs", folder)
+    host.write(f"{folder}/config.json", "{}")
+    assert serving.inside(host, "cat", f"{folder}/config.json") == "{}"
+
+
 def test_a_killed_rank_comes_back_and_the_hosts_trtctl_tells_of_it(serving):
     demo, (head, worker) = serving, serving.hosts
     first, incidents = demo.one_gang(), demo.incidents_so_far()
