@@ -73,11 +73,12 @@ def _longest(sightings, claim, contradictions):
 
 
 def _droughts(asks):
+    """A token that was only slow is none. The witness gives up on one that is too slow."""
     since = None
     for ask in asks:
         since = ask.began if since is None else since
         if ask.what == "token":
-            yield since, ask.ended
+            yield since, ask.began
             since = None
     if since is not None:
         yield since, asks[-1].ended

@@ -25,7 +25,8 @@ def seen(looks, asks, host="node1"):
         ("rruuuurr", "ttnnnntt", 0, 0),
         ("rrrrrruu", "ttnnnnnn", 3, 0),  # it noticed late
         ("rrrrrrrr", "ttnnnnnn", 5, 0),  # or never
-        ("rrrrrrrr", "tt----tt", 4, 0),  # one request took that long
+        ("rrrrrrrr", "tt----tt", 0, 0),  # a request was slow
+        ("rrrrrrrr", "tt---ntt", 4, 0),  # or was given up
         ("uuuurrrr", "nnnnnnnt", 3, 0),  # it was ready too soon
         ("rrrrrrrr", "nntnntnn", 2, 0),  # each token starts the count anew
         ("rrrurrru", "nnnnnnnn", 2, 0),  # and so does each 503
