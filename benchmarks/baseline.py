@@ -67,7 +67,7 @@ def _command(spec: dict, hosts: list[str], parameters: dict[str, str]) -> list[s
     words += [word for pair in parameters.items() for word in ("--mca", *pair)]
     for rank, host in enumerate(hosts):
         words += ["-n", "1", "-H", host]
-        words += [word for pair in spec["env"].items() for word in ("-x", "=".join(pair))]
+        words += ["env", *map("=".join, spec["env"].items())]  # mpirun would reorder a PATH of -x
         words += [spec["tritonserver"], f"--model-repository={spec['model_repository']}"]
         words += ["--disable-auto-complete-config", *spec["server_args"]]
         words.append(f"--backend-config=python,shm-region-prefix-name=prefix{rank}_")

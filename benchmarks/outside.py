@@ -16,7 +16,7 @@ from tests.hosts.cluster import Cluster
 from tests.hosts.host import Host
 
 _CLONE_NEWNET = 0x40000000
-_PATIENCE = 120
+_PATIENCE = 30
 _CLIENTS = 8  # as many as the model has places in a batch
 _TOKENS = 32
 
@@ -42,7 +42,7 @@ def until(condition: Callable[[], object], interval: float = 0.01) -> float:
     deadline = time.monotonic() + _PATIENCE
     while not condition():
         if time.monotonic() > deadline:
-            sys.exit("The benchmark has waited two minutes for nothing.")
+            sys.exit(f"The benchmark has waited {_PATIENCE} s for nothing.")
         time.sleep(interval)
     return time.monotonic()
 
@@ -84,7 +84,7 @@ def tokens_a_second(head: Host, seconds: float) -> float:
 
 def processes(host: Host, name: str) -> list[psutil.Process]:
     found = []
-    for process in psutil.Process(host._init).children(recursive=True):
+    for process in psutil.Process(host.init).children(recursive=True):
         with contextlib.suppress(psutil.NoSuchProcess):
             found += [process] if process.name() == name and is_alive(process) else []
     return found

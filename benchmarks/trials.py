@@ -110,7 +110,7 @@ class Trials:
 
     def _launch(self) -> None:
         """From a drained host's return, so it includes the plan and the claim."""
-        (path,) = Path(f"/proc/{self._worker._init}/root/run/trtd").glob("*/*.sock")
+        (path,) = Path(f"/proc/{self._worker.init}/root/run/trtd").glob("*/*.sock")
         worker = Client(path)
         worker.ask(protocol.SetDrained(drained=True), bool)
         self.deployment.wait_for_status(self._head, lambda now: now["state"] == "waiting", "a wait")

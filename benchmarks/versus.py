@@ -93,7 +93,7 @@ def main() -> None:
             trials = measure(cluster, options.rounds)
         except BaseException:
             for host in cluster.hosts:
-                print(host.journal("--lines=25"), file=sys.stderr)
+                print(host.journal("--lines=25", "--unit=trtd*", "--unit=mpirun*"), file=sys.stderr)
             raise
     if options.plot:
         options.plot.write_text(plot.svg(trials.phases))
