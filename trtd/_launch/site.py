@@ -22,6 +22,7 @@ from trtd._spec.schema import Spec
 
 # mpirun changes these for its own sake, and the ranks get them back as they were.
 _RESTORED = ("PATH", "LD_LIBRARY_PATH", "TMPDIR")
+_SUBSHELL = re.compile(r"^\s*\((.*)\)\s*$", re.DOTALL)  # for a user whose login shell is sh
 _MPI_DAEMON = re.compile(r"(^|;)\s*(?=(\S*/)?[op]rted\s)")
 
 
@@ -83,9 +84,9 @@ class Site:
         )
 
     def mpi_daemon(self, command: str) -> tuple[str, ...]:
-        text = mpirun.daemon_command(command, self.spec.ports, self.seat.interface)
-        # A shell in between would turn a kill into status 137, which MPI also gives as an echo.
-        return "/bin/sh", "-c", _MPI_DAEMON.sub(r"\1 exec ", text, count=1)
+        return shell_giving_way(
+            mpirun.daemon_command(command, self.spec.ports, self.seat.interface)
+        )
 
     def mpi_environment(self) -> dict[str, str]:
         env = programs.environment(self.spec)
@@ -127,3 +128,8 @@ class Site:
             }
             for command in commands
         }
+
+
+def shell_giving_way(text: str) -> tuple[str, ...]:
+    """A shell in between would turn a kill into status 137, which MPI also gives as an echo."""
+    return "/bin/sh", "-c", _MPI_DAEMON.sub(r"\1 exec ", _SUBSHELL.sub(r"\1", text), count=1)
