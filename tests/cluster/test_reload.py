@@ -100,6 +100,10 @@ def test_a_good_update_is_one_switch_and_may_need_more_hosts(deploy, tiny):
     with undisturbed(deployment, after, versions.new_answer):
         reload(deployment, "unchanged")
 
+    versions.point_at(versions.first)  # a restart takes the files as they are now
+    again = json.loads(deployment.trtctl("restart", deployment.spec, "--json"))
+    assert (again["revision"], again["generation"]) == (before["revision"], after["generation"] + 1)
+
 
 def test_what_cannot_work_is_refused_and_no_request_fails(deploy, tiny):
     deployment = deploy(ranks=2)

@@ -75,6 +75,26 @@ def test_with_no_way_back_the_new_one_is_tried_again_until_a_reload_ends_the_bac
     assert causes(world, "h1") == set()
 
 
+def test_a_revision_for_which_a_host_keeps_failing_to_prepare_goes_back():
+    world, job = serving(3)
+    world.reload("second")
+    world.set("h2", hidden_condition=finding("shm-too-small"))
+    world.until(lambda: ("reload-rolled-back", "") in causes(world, "h1"))
+    world.set("h2", hidden_condition=None)
+    until_next(world, job)
+    assert revisions(world) == ["first", "first"]
+
+
+def test_the_warning_of_no_way_back_ends_when_the_new_one_serves_after_all():
+    world, job = serving(3)
+    world.model.bad_revisions = ("bad",)
+    world.reload("bad", in_place=True)
+    world.until(lambda: ("reload-no-way-back", "") in causes(world, "h1"))
+    world.model.bad_revisions = ()
+    until_next(world, job)
+    assert causes(world, "h1") == set()
+
+
 def test_daemons_that_restart_one_by_one_keep_the_revision():
     world, job = serving(3)
     update_beside(world)

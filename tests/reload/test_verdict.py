@@ -29,6 +29,8 @@ def staged(new, *, parts=None, tp=2, **changes):
         revision="old",
         can_go_back=True,
         has_ranks=True,
+        generation=7,
+        serving_on=("h1", "h2"),
     )
     return msgspec.structs.replace(usual, **changes)
 
@@ -40,7 +42,7 @@ def verdict(new="new", *, everywhere=None, spare=None, **situation):
     answers["h3"] = spare or staged(new, **{**everywhere, "has_ranks": False})
     for host in situation.get("absent", ()):
         del answers[host]
-    return decide(Situation(answers=answers, generation=7, **situation))
+    return decide(Situation(answers=answers, **situation))
 
 
 def told(decided):
@@ -97,9 +99,9 @@ def test_the_model_of_a_drained_host_does_not_count(spare):
 
 
 def test_an_absent_host_matters_only_if_it_serves():
-    decided = verdict(absent=["h3"], serving_on=["h1", "h2"])
+    decided = verdict(absent=["h3"])
     assert (decided.result, told(decided)) == ("switching", [("host-absent", "warning", "h3")])
-    assert verdict(absent=["h2"], serving_on=["h1", "h2"]).result == "refused"
+    assert verdict(absent=["h2"]).result == "refused"
 
 
 def test_new_settings_of_a_spare_alone_need_no_launch():
@@ -115,3 +117,31 @@ def test_with_too_few_hosts_settings_are_taken_up_but_no_pinned_revision_is_repl
     assert verdict("new", everywhere=waiting).result == "refused"
     never_served = verdict("new", everywhere={**waiting, "pin": None})
     assert (never_served.result, never_served.pin) == ("applied", None)
+
+
+def test_a_member_that_has_just_started_leads_with_what_the_others_know():
+    new = staged("new", has_ranks=False, pin=None, generation=0, serving_on=())
+    answers = {"h3": new, "h1": staged("new"), "h2": staged("new")}
+    assert decide(Situation(answers=answers)).pin.after == 7
+    del answers["h2"]
+    assert told(decide(Situation(answers=answers))) == [("reload-drops-ranks", "error", "h2")]
+    assert told(decide(Situation(answers=answers, absent=["h2"]))) == [
+        ("host-absent", "error", "h2")
+    ]
+
+
+def test_while_no_host_has_ranks_one_without_the_old_files_does_not_end_the_way_back():
+    spare = staged("new", has_ranks=False, can_go_back=False)
+    assert verdict(everywhere={"has_ranks": False}, spare=spare).pin.fallback == OLD
+    assert verdict(everywhere={"has_ranks": False, "can_go_back": False}).pin.fallback is None
+
+
+def test_a_change_that_needs_no_launch_is_refused_if_none_could_follow():
+    decided = verdict("old", everywhere={"has_changed": True, "tp": 4})
+    assert decided.result == "refused"
+    assert {"reload-no-plan", "not-enough-gpus"} <= {each.cause for each in decided.findings}
+    unchanged = verdict("old", everywhere={"tp": 4})
+    assert (unchanged.result, told(unchanged)[0][:2]) == (
+        "unchanged",
+        ("not-enough-gpus", "warning"),
+    )

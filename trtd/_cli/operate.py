@@ -4,11 +4,12 @@ import sys
 import time
 
 import click
+import msgspec
 
-from trtd._cli import daemons, output
+from trtd._cli import daemons, output, reload
 from trtd._cli.status import POLL_SECONDS, timeout_option, until_serving
 from trtd._daemon import protocol
-from trtd._findings import Finding, errors
+from trtd._findings import Finding, by_importance, errors
 
 _no_wait = click.option("--no-wait", is_flag=True, help="Return once the daemon has the request.")
 
@@ -22,12 +23,14 @@ _no_wait = click.option("--no-wait", is_flag=True, help="Return once the daemon 
 def restart(spec: daemons.Target, no_wait: bool, timeout: float | None, as_json: bool) -> None:
     """Let requests finish, launch the ranks anew, and wait for a token. Exits 1 if that fails.
 
-    It keeps the revision: for a new one, use `reload`.
+    If the model's files have changed, it does so by a reload, with its checks and its way back.
     """
     daemon = daemons.connect(spec)
     before = daemon.status
     if before.state == "waiting":
         output.refuse("not-launched", f"Nothing is launched. {before.summary}", _SEE_STATUS)
+    if before.revision and daemon.client.ask(protocol.HasDrifted(), bool, before.head):
+        _switch(daemon, no_wait, timeout, as_json)
     daemon.client.ask(protocol.Restart(), type(None), before.head)
     if no_wait:
         _report(daemon, "The restart has begun.", as_json)
@@ -124,6 +127,24 @@ def warn_unless_saved(saved: bool, host: str) -> None:
             remedy=_SEE_STATUS,
         )
         output.print_findings([finding], err=True)
+
+
+def _switch(daemon: daemons.Daemon, no_wait: bool, timeout: float | None, as_json: bool) -> None:
+    """Restart by a reload, and exit. It returns only if that has found nothing to switch to."""
+    if no_wait:
+        daemon.client.ask(protocol.StartReload(), type(None), daemon.status.head)
+        _report(daemon, "The model's files have changed, so a reload has begun.", as_json)
+        sys.exit(0)
+    report = reload.Follower(daemon, timeout, narrate=not as_json).run()
+    if report.result in ("unchanged", "applied"):
+        return
+    if as_json:
+        status = daemon.client.status()
+        findings = by_importance([*report.findings, *status.findings])
+        output.print_json(msgspec.structs.replace(status, findings=findings))
+    else:
+        reload.tell(report)
+    sys.exit(0 if report.succeeded else 1)
 
 
 def _connect(host: str, spec: daemons.Target) -> tuple[daemons.Daemon, str]:

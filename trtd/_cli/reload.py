@@ -9,16 +9,16 @@ import click
 import msgspec
 
 from trtd._cli import daemons, output
-from trtd._cli.status import POLL_SECONDS, timeout_option
+from trtd._cli.status import POLL_SECONDS, lacks_its_files, timeout_option
 from trtd._daemon import protocol
 from trtd._findings import Finding, TrtdError, by_importance, errors
+from trtd._gang import pin as pins
 from trtd._gang.pin import Pin
 from trtd._reload.messages import Verdict
 
 T = TypeVar("T")
 Result = Literal["unchanged", "applied", "switched", "refused", "rolled-back", "failed"]
-_LASTING = ("revision-changed", "revision-mismatch")  # the old files are gone after all
-_PATIENCE = 15.0  # with daemons that do not answer, as for a moment after a change of key
+_PATIENCE = 15.0  # with daemons that do not answer, or that cannot launch the old revision
 _SENTENCES: dict[Result, str] = {
     "unchanged": "Nothing has changed.",
     "applied": "The change is in effect, and needed no relaunch.",
@@ -32,6 +32,10 @@ _SENTENCES: dict[Result, str] = {
 class Report(msgspec.Struct, frozen=True):
     result: Result
     findings: tuple[Finding, ...]
+
+    @property
+    def succeeded(self) -> bool:
+        return self.result in ("unchanged", "applied", "switched")
 
 
 @click.command()
@@ -47,19 +51,24 @@ def reload(spec: daemons.Target, timeout: float | None, as_json: bool) -> None:
     relaunch. Run it on one host. It exits 1 unless the change is in effect.
     """
     try:
-        report = _Follower(daemons.connect(spec), timeout, narrate=not as_json).run()
+        report = Follower(daemons.connect(spec), timeout, narrate=not as_json).run()
     except TrtdError as error:
+        if not as_json:
+            raise  # it has lost sight of the reload, and cannot say how that ended
         report = Report("failed", error.findings)
-    succeeded = report.result in ("unchanged", "applied", "switched")
     if as_json:
         output.print_json(report)
     else:
-        output.print_findings(errors(report.findings), err=True)
-        output.say(_SENTENCES[report.result], err=not succeeded)
-    sys.exit(0 if succeeded else 1)
+        tell(report)
+    sys.exit(0 if report.succeeded else 1)
 
 
-class _Follower:
+def tell(report: Report) -> None:
+    output.print_findings(errors(report.findings), err=True)
+    output.say(_SENTENCES[report.result], err=not report.succeeded)
+
+
+class Follower:
     """The daemons go on with a reload whether or not anyone follows it."""
 
     def __init__(self, daemon: daemons.Daemon, timeout: float | None, *, narrate: bool) -> None:
@@ -67,7 +76,7 @@ class _Follower:
         self._head = daemon.status.head
         self._timeout = timeout
         self._narrate = narrate
-        self._started = time.monotonic()
+        self._started = self._last_busy = time.monotonic()
         self._said = daemon.status.summary
 
     def run(self) -> Report:
@@ -92,7 +101,9 @@ class _Follower:
         status = self._client.status()
         if status.state != "serving":
             self._say(status.summary)
-        if pin.serial <= trial.serial and pin.after <= trial.after:
+        if status.state != "waiting" or not pin.findings:
+            self._last_busy = time.monotonic()
+        if pins.newer(trial, pin) is trial:
             return None
         is_tried = pin.edition.key == trial.edition.key
         if not pin.findings and not is_tried:
@@ -102,10 +113,9 @@ class _Follower:
         if status.state == "serving" and status.revision == pin.edition.revision:
             self._say(status.summary)
             return Report("rolled-back" if pin.findings else "switched", pin.findings)
-        obstacles = errors(status.findings)
-        is_stuck = status.state == "waiting" and any(f.cause in _LASTING for f in obstacles)
+        is_stuck = lacks_its_files(status) or time.monotonic() - self._last_busy >= _PATIENCE
         if pin.findings and (is_tried or is_stuck or status.state == "backoff"):
-            return Report("failed", (*pin.findings, *obstacles))
+            return Report("failed", (*pin.findings, *errors(status.findings)))
         return None
 
     def _until(self, look: Callable[[], T | None]) -> T:

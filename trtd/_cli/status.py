@@ -12,6 +12,7 @@ import msgspec
 
 from trtd._cli import daemons, output
 from trtd._daemon.protocol import Status
+from trtd._findings import errors
 from trtd._gang.view import MemberView
 from trtd._slurm.outside import ENDED, Job
 from trtd._spec.hostlist import fold
@@ -89,7 +90,7 @@ def until_serving(
                 output.say(f"Gave up after {timeout:g} s.", err=True)
             return found, False
         has_failed = first.last_incident is not None and first.last_incident.generation > after
-        if once and (has_failed or first.host is None):
+        if once and (has_failed or first.host is None or lacks_its_files(first)):
             return found, False
         if isinstance(spec, Job) and first.host is None and first.state in ENDED:
             return found, False
@@ -99,6 +100,12 @@ def until_serving(
         if (first.state == "refused" or is_typo) and time.monotonic() - started >= _GRACE_SECONDS:
             return found, False
         time.sleep(POLL_SECONDS)
+
+
+def lacks_its_files(status: Status) -> bool:
+    """Whether it waits for a revision's files, which only an operator can bring back."""
+    causes = {finding.cause for finding in errors(status.findings)}
+    return status.state == "waiting" and bool(causes & {"revision-changed", "revision-mismatch"})
 
 
 def lines(status: Status) -> list[str]:

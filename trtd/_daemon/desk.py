@@ -162,6 +162,8 @@ class Desk:
                 return list(filter(None, [self._reload.verdict()]))
             case protocol.GetPin():
                 return list(filter(None, [self._shell.node.member.pin]))
+            case protocol.HasDrifted():
+                return await self._reload.has_drifted()
             case _:
                 return await self._reload.obey(request)
 

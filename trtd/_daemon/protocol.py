@@ -89,6 +89,10 @@ class GetPin(msgspec.Struct, frozen=True, tag="pin"):
     """Answered by a list, which holds it if there is one."""
 
 
+class HasDrifted(msgspec.Struct, frozen=True, tag="has-drifted"):
+    """Whether the model's files are no longer those of the pinned revision."""
+
+
 class GetProbe(msgspec.Struct, frozen=True, tag="probe"):
     """The request for one token that fits the model that runs."""
 
@@ -102,7 +106,7 @@ OpenRequest = (
     GetStatus | GetIncidents | GetInventory | CanDoWithout | HasRanks
 )  # for any local user
 Change = Restart | Retry | SetDrained | ClearQuarantine
-OfReload = StartReload | GetReload | GetPin
+OfReload = StartReload | GetReload | GetPin | HasDrifted
 OfRanks = GetProbe | KillRank
 UserRequest = OpenRequest | Change | GetLog | StartCollective | GetCollective | OfReload | OfRanks
 Request = UserRequest | Order | reloading.Order  # orders are only for holders of the key

@@ -1,10 +1,11 @@
 """A daemon's share of a reload. The state machines take over once an edition is on trial."""
 
 import asyncio
-import contextlib
 import secrets
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
+
+import msgspec
 
 from trtd._daemon import log, protocol
 from trtd._daemon.shell import Shell
@@ -16,11 +17,12 @@ from trtd._host.edition import Reading
 from trtd._host.tasks import Tasks
 from trtd._reload import staging, verdict
 from trtd._reload.messages import Adopt, Order, Retire, Stage, Staged, Verdict
+from trtd._spec.hostlist import fold
 
 # It raises OSError if the host has not answered within the seconds given.
 Ask = Callable[[str, protocol.Request, float], Awaitable[bytes]]
 _BRIEFLY = 1.5  # less than a silence, since members that have changed their key wait meanwhile
-_STAGE_SECONDS = 70.0  # beyond the deadlines of a survey
+_STAGE_SECONDS = 100.0  # beyond the deadlines of a survey
 _REPLY_SECONDS = 0.2  # for an answer to leave under the old key
 _SENTENCES = {
     "refused": "A reload was refused, and nothing was changed.",
@@ -45,6 +47,7 @@ class Reload:
         self._leading: asyncio.Task[None] | None = None
         self._verdict: Verdict | None = None
         self._pending: _Pending | None = None
+        self._rekeying: asyncio.Task[None] | None = None
 
     def start(self) -> None:
         """One that is being checked serves this caller too: all hosts may ask at once."""
@@ -55,6 +58,16 @@ class Reload:
         if self._leading is None:
             raise _interrupted("The head has started again since the reload began.")
         return self._verdict if self._leading.done() else None
+
+    async def has_drifted(self) -> bool:
+        """A revision that has been rolled back is no news."""
+        shell = self._shell
+        pin, in_use = shell.node.member.pin, shell.reading_in_use()
+        if pin is None or in_use is None:
+            return False
+        if pin.findings:
+            return not await staging.is_intact(in_use)
+        return await staging.has_drifted(shell.spec, shell.host, in_use)
 
     async def obey(self, order: Order) -> Staged | None:
         match order:
@@ -71,11 +84,15 @@ class Reload:
             self._verdict = await self._check_and_adopt(secrets.token_hex(8))
         except TrtdError as error:
             self._verdict = Verdict(result="refused", findings=error.findings)
+        except Exception as error:  # noqa: BLE001 - no reload is worth the end of the ranks
+            self._verdict = Verdict(result="refused", findings=(log.own_fault(error),))
         for finding in self._verdict.findings:
             log.finding(finding)
         log.logger.info(_SENTENCES[self._verdict.result])
 
     async def _check_and_adopt(self, ticket: str) -> Verdict:
+        if self._rekeying:  # the last reload's, which replaces the links
+            await asyncio.wait([self._rekeying], timeout=_BRIEFLY)
         shell, old = self._shell, self._shell.spec
         if shell.node.member.outcome:
             raise _interrupted("The head is stopping.")
@@ -84,13 +101,10 @@ class Reload:
         answers = await asyncio.gather(*(self._stage_on(host, ticket) for host in hosts))
         have_ranks = await asyncio.gather(*map(self._has_ranks, dropped))
 
-        view = shell.view()
         situation = verdict.Situation(
             answers={host: each for host, each in zip(hosts, answers, strict=True) if each},
             absent=[host for host, each in zip(hosts, answers, strict=True) if not each],
-            serving_on={rank.host for rank in view.ranks if view.state == "serving"},
             dropped_with_ranks=[h for h, has in zip(dropped, have_ranks, strict=True) if has],
-            generation=shell.node.member.memory.highest_generation,
         )
         decided = verdict.decide(situation)
         if decided.result == "refused":
@@ -98,10 +112,12 @@ class Reload:
         adopt = Adopt(ticket, pins.key(decided.pin))
         orders: dict[str, Order] = {host: adopt for host in situation.answers if host != shell.host}
         orders |= {h: Retire() for h, has in zip(dropped, have_ranks, strict=True) if has is False}
-        await asyncio.gather(*(self._send(host, order) for host, order in orders.items()))
+        taken = await asyncio.gather(*(self._send(host, order) for host, order in orders.items()))
         self._adopt(adopt)
         if decided.pin:
             shell.emit(events.Pinned(decided.pin))
+        if missed := [host for host, has in zip(orders, taken, strict=True) if not has]:
+            return msgspec.structs.replace(decided, findings=(_missed(missed), *decided.findings))
         return decided
 
     async def _has_ranks(self, host: str) -> bool | None:
@@ -123,10 +139,12 @@ class Reload:
         except OSError:
             return _interrupted("Its trtd fell silent during the check.").findings
 
-    async def _send(self, host: str, order: Order) -> None:
-        """A member that misses it shows in the status, if it differs in anything that matters."""
-        with contextlib.suppress(OSError):
-            await self._ask(host, order, _BRIEFLY)
+    async def _send(self, host: str, order: Order) -> bool:
+        try:
+            protocol.body_of(await self._ask(host, order, _BRIEFLY), type(None))
+        except (OSError, TrtdError):
+            return False
+        return True
 
     async def _stage(self, ticket: str) -> Staged:
         shell, host = self._shell, self._shell.host
@@ -135,7 +153,7 @@ class Reload:
         in_use = shell.reading_in_use()
         revision = in_use.revision if in_use else ""
         found = await staging.survey(new.spec, host, revision, running)
-        way_back = pins.way_back(member.pin)
+        way_back, view = pins.way_back(member.pin), shell.view()
         self._pending = _Pending(ticket, new, found.reading)
         return Staged(
             terms=config.terms_of(new.spec),
@@ -153,6 +171,8 @@ class Reload:
             revision=revision,
             has_ranks=running is not None,
             drained=member.memory.drained,
+            generation=shell.node.member.memory.highest_generation,
+            serving_on=tuple({rank.host: None for rank in view.ranks if view.state == "serving"}),
         )
 
     def _adopt(self, order: Adopt) -> None:
@@ -163,7 +183,7 @@ class Reload:
         if pending.reading and order.key and order.key.startswith(pending.reading.revision):
             shell.shelf.put(order.key, pending.reading)
         shell.adopt(pending.settings.spec)
-        self._tasks.start(self._use_key(pending.settings))
+        self._rekeying = self._tasks.start(self._use_key(pending.settings))
 
     async def _use_key(self, settings: staging.Settings) -> None:
         await asyncio.sleep(_REPLY_SECONDS)
@@ -173,6 +193,16 @@ class Reload:
             self._shell.warn("mesh", *(each.as_warning() for each in obstacles))
             await asyncio.sleep(config.HEARTBEAT)
         self._shell.warn("mesh")
+
+
+def _missed(hosts: list[str]) -> Finding:
+    return Finding(
+        cause="reload-interrupted",
+        severity="warning",
+        where=fold(hosts),
+        message="Its trtd passed the checks, but did not confirm the change.",
+        remedy="Reload again. If `trtctl status` shows it absent, restart it.",
+    )
 
 
 def _interrupted(message: str) -> TrtdError:

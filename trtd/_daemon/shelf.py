@@ -1,5 +1,6 @@
 """The editions that a member has read. It surveys its host for the one that is pinned."""
 
+from collections.abc import Callable, Collection
 from functools import partial
 
 from trtd._findings import Finding
@@ -10,12 +11,13 @@ from trtd._host.survey import Survey, Surveyor
 from trtd._plan.placement import Pins
 from trtd._spec.schema import Spec
 
-_KEPT = 4  # the pinned one, its fallback, and those of reloads that have been overtaken
+_SPARE = 2  # readings of reloads whose pin has yet to arrive
 
 
 class Shelf:
-    def __init__(self, host: str) -> None:
+    def __init__(self, host: str, needed: Callable[[], Collection[str]]) -> None:
         self._host = host
+        self._needed = needed
         self._readings: dict[str, Reading] = {}
         # The last is used again, since it remembers calls that hang.
         self._surveyor: Surveyor | None = None
@@ -27,8 +29,9 @@ class Shelf:
     def put(self, key: str, reading: Reading) -> None:
         self._readings.pop(key, None)
         self._readings[key] = reading
-        if len(self._readings) > _KEPT:
-            del self._readings[next(iter(self._readings))]
+        needed = self._needed()
+        for unused in [each for each in self._readings if each not in needed][:-_SPARE]:
+            del self._readings[unused]
 
     async def survey(
         self, spec: Spec, pinned: Edition | None, conditions: tuple[Finding, ...]

@@ -16,6 +16,7 @@ from trtd._daemon.store import Store
 from trtd._daemon.uplink import Uplink
 from trtd._findings import Finding, errors
 from trtd._gang import actions, events, member, node
+from trtd._gang import pin as pins
 from trtd._gang.config import HEARTBEAT, Config, endpoints_of
 from trtd._gang.messages import Outcome
 from trtd._gang.pin import Edition
@@ -37,7 +38,7 @@ class Shell:
         self.host = host
         self.store = store
         self.uplink = Uplink(host, tasks, self.emit)
-        self.shelf = Shelf(host)
+        self.shelf = Shelf(host, lambda: pins.needed(self.node.member.pin))
         self.launch: Launch | None = None
         self.secrets: Mapping[str, str] = {}
         self.observers: list[Callable[[], None]] = []  # called after each change

@@ -8,6 +8,11 @@ import msgspec
 from trtd._findings import Finding
 from trtd._plan.placement import Pins
 
+KEEP_VERSIONS = (
+    "Keep each version in a folder of its own, and point `model_repository` at a link to it."
+)
+_NO_WAY_BACK = "reload-no-way-back"
+
 
 class Source(msgspec.Struct, frozen=True, kw_only=True):
     """How a member that starts later finds a revision to which its own spec no longer leads."""
@@ -50,13 +55,18 @@ def key(pin: Pin | None) -> str | None:
     return pin.edition.key if pin else None
 
 
+def needed(pin: Pin | None) -> set[str]:
+    """The keys of the editions that may yet be launched."""
+    return {each.key for each in (pin.edition, pin.fallback) if each} if pin else set()
+
+
 def settled(pin: Pin | None, edition: Edition, generation: int) -> Pin:
     """That generation has given a token."""
     if pin is None:
         return Pin(edition=edition, after=generation)
     if pin.edition.key != edition.key:  # a member has brought it from before a stop of the others
         return _next(pin, edition, generation)
-    if pin.on_trial:
+    if pin.on_trial or any(finding.cause == _NO_WAY_BACK for finding in pin.findings):
         return _next(pin, pin.edition, generation)
     return pin
 
@@ -97,7 +107,7 @@ def given_up(pin: Pin, reasons: tuple[Finding, ...], generation: int) -> Pin:
         )
         return _next(pin, pin.fallback, generation, (verdict, *reasons))
     verdict = Finding(
-        cause="reload-no-way-back",
+        cause=_NO_WAY_BACK,
         message=f"{failed}, and there is none to go back to.",
         remedy=f"Mend it or restore the old files, then run `trtctl reload`. {KEEP_VERSIONS}",
     )
@@ -110,11 +120,6 @@ def _next(pin: Pin, edition: Edition, after: int, findings: tuple[Finding, ...] 
     )
 
 
-def _order(pin: Pin) -> tuple[int, int, str, bool]:
-    # Two heads may end one trial in a partition, each in its own way.
-    return pin.after, pin.serial, pin.edition.key, not pin.findings
-
-
-KEEP_VERSIONS = (
-    "Keep each version in a folder of its own, and point `model_repository` at a link to it."
-)
+def _order(pin: Pin) -> tuple[int, int, bool, str, bool]:
+    # A trial may end while the next reload is checked, and in a partition it may end in two ways.
+    return pin.after, pin.serial, pin.on_trial, pin.edition.key, not pin.findings

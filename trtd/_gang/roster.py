@@ -97,5 +97,6 @@ _ABSENT = Finding(
     cause="host-absent",
     severity="warning",
     message="No trtd of this deployment answers there.",
-    remedy="Start it there. If it runs, let the mesh port through the firewall.",
+    remedy="Start it there, unless it has left a Slurm job. If it runs, let the mesh port "
+    "through the firewall.",
 )

@@ -7,6 +7,8 @@ from trtd._gang import pin as pins
 from trtd._gang.config import Config
 from trtd._gang.head import Head
 
+_CLAIMS = 3  # that a host fails to prepare. Each starts the head's wait anew
+
 
 def is_outdated(head: Head) -> bool:
     """Whether its generation must make way for the pinned edition."""
@@ -29,9 +31,11 @@ def judged(head: Head, config: Config, now: float) -> Head:
         return head
     if last and last.generation.number > pin.after and last.revision == pin.edition.revision:
         return _with_pin(head, pins.given_up(pin, (last.fault.finding,), last.generation.number))
-    if head.stranded and now - head.since >= timeouts.gather + timeouts.host:
+    highest = head.roster.highest_generation()
+    has_waited = now - head.since >= timeouts.gather + timeouts.host
+    if head.stranded and (has_waited or highest >= pin.after + _CLAIMS):
         reasons = (*errors(head.plan.findings), *head.roster.absences(config, now))
-        return _with_pin(head, pins.given_up(pin, reasons, head.roster.highest_generation()))
+        return _with_pin(head, pins.given_up(pin, reasons, highest))
     return head
 
 

@@ -15,7 +15,7 @@ from trtd._findings import ConditionError, Finding, TrtdError
 from trtd._host import edition, gpus, network, ports, programs, surroundings
 from trtd._host.background import Job
 from trtd._host.edition import Reading
-from trtd._model.needs import Needs
+from trtd._model.facts import Needs
 from trtd._model.repository import Model
 from trtd._plan.inventory import Inventory
 from trtd._plan.ranks import listen_address
@@ -58,6 +58,7 @@ class Surveyor:
         *,
         in_daemon: bool = True,
         read: Callable[[], Reading] | None = None,
+        read_deadline: float = _DEADLINE,
         own_ports: Ports | None = None,
     ) -> None:
         """`read` stands in for the model that the spec leads to. `own_ports` will come free."""
@@ -66,7 +67,12 @@ class Surveyor:
         self._host = host
         self._subject = surroundings.Subject(spec=spec, host=host, in_daemon=in_daemon)
         files = "Check the file system that holds them."
-        self._model = _job(read or (lambda: edition.read(spec)), "Reading the model's files", files)
+        self._model = _job(
+            read or (lambda: edition.read(spec)),
+            "Reading the model's files",
+            files,
+            deadline=read_deadline,
+        )
         self._surroundings = _job(
             lambda: surroundings.look(self._subject),
             "Looking at the server's libraries",

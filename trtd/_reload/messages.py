@@ -51,6 +51,9 @@ class Staged(msgspec.Struct, frozen=True, kw_only=True):
     can_go_back: bool = False
     has_ranks: bool = False
     drained: bool = False
+    # The member that leads may be new, and know nothing of the gang.
+    generation: int = 0
+    serving_on: tuple[str, ...] = ()
 
 
 class Verdict(msgspec.Struct, frozen=True, kw_only=True):

@@ -25,6 +25,8 @@ from trtd._spec.schema import Spec
 from trtd._words import printable
 
 _DEADLINE = 10.0
+_MODEL_DEADLINE = 40.0  # it gets one try, with nothing cached and perhaps beside a large copy
+_GLANCE = 3.0  # while trtctl waits for the answer
 _SECOND_LOOK = 0.5  # in which a copy that is under way changes its file
 _MAX_PARTS = 2000
 
@@ -63,7 +65,8 @@ async def survey(spec: Spec, host: str, revision: str, running: Site | None) -> 
     """`revision` is the one in use."""
     ports = running.spec.ports if running and running.layout.head == host else None
     read = partial(_read_whole, spec, revision)
-    found = await Surveyor(spec, host, read=read, own_ports=ports).survey(())
+    surveyor = Surveyor(spec, host, read=read, read_deadline=_MODEL_DEADLINE, own_ports=ports)
+    found = await surveyor.survey(())
     if found.reading is None:
         return Found(None, None, found.model_faults)
     inventory = _without_ranks(found.inventory, running) if running else found.inventory
@@ -73,10 +76,22 @@ async def survey(spec: Spec, host: str, revision: str, running: Site | None) -> 
 
 
 async def is_intact(reading: Reading | None) -> bool:
+    """Files that are only slow to answer count as intact."""
     try:
         return bool(reading and await asyncio.wait_for(in_thread(reading.intact), _DEADLINE))
-    except (TrtdError, asyncio.TimeoutError):
+    except asyncio.TimeoutError:
+        return True
+    except TrtdError:
         return False
+
+
+async def has_drifted(spec: Spec, host: str, in_use: Reading) -> bool:
+    """Whether the model's files are no longer those in use. In doubt, a reload must tell."""
+    looking = in_thread(lambda: editions.read(editions.for_launch(spec, in_use, host)))
+    try:
+        return (await asyncio.wait_for(looking, _GLANCE)).revision != in_use.revision
+    except (TrtdError, asyncio.TimeoutError):
+        return True
 
 
 def _obstacles(old: Spec, new: Spec, host: str) -> Iterator[Finding]:

@@ -20,9 +20,7 @@ _NAMED_PARTS = 3
 class Situation:
     answers: Mapping[str, Staged | tuple[Finding, ...]]  # in the new host list's order
     absent: Collection[str] = ()
-    serving_on: Collection[str] = ()
     dropped_with_ranks: Collection[str] = ()  # hosts that answer, and that the new list lacks
-    generation: int = 0
 
 
 def decide(situation: Situation) -> Verdict:
@@ -36,21 +34,24 @@ def decide(situation: Situation) -> Verdict:
 
     pin = reduce(pins.newer, (each.pin for each in staged.values()), None)
     edition = next((each.edition for each in candidates.values()), None)
-    if edition and _needs_launch(edition, pin, [staged[host] for host in candidates]):
-        inventories = {host: each.inventory for host, each in candidates.items()}
-        planned = plan(inventories, edition.pins)
-        findings += planned.findings
-        if planned.layout:
-            return _switch(edition, pin, staged, situation.generation, findings)
-        is_launched = any(each.has_ranks for each in staged.values())
-        if is_launched or (pin and _differs(edition, pin.edition)):
-            return Verdict(result="refused", findings=by_importance([*findings, _NO_PLAN]))
-        findings = [each.as_warning() if each.severity == "error" else each for each in findings]
+    has_changed = any(each.has_changed for each in staged.values())
+    if edition:
+        needs_launch = _needs_launch(edition, pin, [staged[host] for host in candidates])
+        planned = plan({host: each.inventory for host, each in candidates.items()}, edition.pins)
+        if planned.layout and needs_launch:
+            return _switch(edition, pin, staged, [*findings, *planned.findings])
+        if planned.layout is None:
+            # Even with no relaunch now, the next fault would find the deployment unable to launch.
+            findings += planned.findings
+            is_launched = any(each.has_ranks for each in staged.values())
+            is_harmful = is_launched and (needs_launch or has_changed)
+            if is_harmful or (pin and _differs(edition, pin.edition)):
+                return Verdict(result="refused", findings=by_importance([*findings, _NO_PLAN]))
+            findings = [f.as_warning() if f.severity == "error" else f for f in findings]
 
     renewed = pins.renewed(pin, edition) if pin and edition else pin
     if pin and pin.on_trial:
         return Verdict(result="switching", findings=by_importance(findings), pin=pin)
-    has_changed = any(each.has_changed for each in staged.values())
     return Verdict(
         result="applied" if has_changed else "unchanged",
         findings=by_importance(findings),
@@ -72,27 +73,34 @@ def _needs_launch(edition: Edition, pin: Pin | None, staged: list[Staged]) -> bo
 
 
 def _switch(
-    edition: Edition,
-    pin: Pin | None,
-    staged: Mapping[str, Staged],
-    generation: int,
-    findings: list[Finding],
+    edition: Edition, pin: Pin | None, staged: Mapping[str, Staged], findings: list[Finding]
 ) -> Verdict:
     fallback = pins.way_back(pin)
-    concerned = {host: each for host, each in staged.items() if each.has_ranks} or staged
-    if fallback and (spoilt := [host for host, each in concerned.items() if not each.can_go_back]):
+    if fallback and (spoilt := _unable_to_go_back(staged)):
         findings = [*findings, _no_way_back(fallback, spoilt)]
         fallback = None
+    generation = max(each.generation for each in staged.values())
     new = pins.switched(pin, edition, fallback, generation)
     return Verdict(result="switching", findings=by_importance(findings), pin=new)
+
+
+def _unable_to_go_back(staged: Mapping[str, Staged]) -> list[str]:
+    """Of the hosts with ranks. While none has any, one that could is reason enough to try."""
+    spoilt = [host for host, each in staged.items() if not each.can_go_back]
+    if any(each.has_ranks for each in staged.values()):
+        return [host for host in spoilt if staged[host].has_ranks]
+    return spoilt if len(spoilt) == len(staged) else []
 
 
 def _of_hosts(situation: Situation, staged: Mapping[str, Staged]) -> tuple[Finding, ...]:
     found = {host: each for host, each in situation.answers.items() if isinstance(each, tuple)}
     found |= {host: each.faults for host, each in staged.items() if not each.drained}
-    found |= dict.fromkeys(situation.dropped_with_ranks, (_DROPPED,))
+    serving_on = dict.fromkeys(host for each in staged.values() for host in each.serving_on)
+    listed = {*situation.answers, *situation.absent}
+    dropped = [*situation.dropped_with_ranks, *(host for host in serving_on if host not in listed)]
+    found |= dict.fromkeys(dropped, (_DROPPED,))
     for host in situation.absent:
-        found[host] = (_SILENT if host in situation.serving_on else _ABSENT,)
+        found[host] = (_SILENT if host in serving_on else _ABSENT,)
     return merge(found)
 
 
@@ -164,6 +172,6 @@ _DROPPED = Finding(
 )
 _NO_PLAN = Finding(
     cause="reload-no-plan",
-    message="The hosts that answered could not launch the new revision.",
+    message="The hosts that answered could not launch the model after this change.",
     remedy="Mend what the other findings name, and reload again.",
 )
