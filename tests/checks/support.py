@@ -3,7 +3,7 @@ import os
 
 from tests.repositories import engine_repository
 from trtd._checks.sizes import GIB
-from trtd._model.needs import Needs
+from trtd._model.facts import Needs
 from trtd._plan.inventory import Gpu, Inventory
 from trtd._plan.layout import plan
 from trtd._plan.placement import Pins

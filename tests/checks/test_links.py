@@ -2,7 +2,7 @@ import pytest
 
 from tests.checks.support import gpus, host, planned, seats, summary
 from tests.plan.support import shape
-from trtd._model.needs import Needs
+from trtd._model.facts import Needs
 
 NO_PEERS = "peer-access-unsupported"
 

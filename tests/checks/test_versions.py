@@ -3,7 +3,7 @@ import pytest
 from tests.checks.support import ENGINE, gpus, host, planned, seats, summary
 from tests.plan.support import shape
 from trtd._checks import versions
-from trtd._model.needs import Needs
+from trtd._model.facts import Needs
 from trtd._plan.inventory import Versions
 
 MISMATCH = "engine-version-mismatch"

@@ -6,8 +6,7 @@ from collections.abc import Iterator, Mapping
 from packaging.version import InvalidVersion, Version
 
 from trtd._findings import Finding, Severity
-from trtd._model.facts import Shape
-from trtd._model.needs import Needs
+from trtd._model.facts import Needs, Shape
 from trtd._plan.inventory import Inventory, Versions
 from trtd._spec.hostlist import fold
 

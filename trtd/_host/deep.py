@@ -15,7 +15,7 @@ from trtd._checks import groups
 from trtd._checks.libraries import BROKEN
 from trtd._findings import Finding, Severity
 from trtd._host import ask_mapping, software
-from trtd._model.needs import Runtime
+from trtd._model.facts import Runtime
 from trtd._plan.layout import Layout
 from trtd._spec.secrets import redact
 

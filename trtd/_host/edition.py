@@ -10,7 +10,8 @@ from pathlib import Path
 from trtd._findings import ConditionError, Finding, TrtdError
 from trtd._gang.pin import Edition, Source
 from trtd._model import files, revision
-from trtd._model.needs import Needs, needs_of
+from trtd._model.facts import Needs
+from trtd._model.needs import needs_of
 from trtd._model.repository import Model, model_of
 from trtd._plan.names import short_hash
 from trtd._plan.placement import Pins

@@ -9,7 +9,7 @@ from trtd._checks import rdma as rdma_rules
 from trtd._checks import server_args, shared_memory
 from trtd._findings import ConditionError, Finding
 from trtd._host import programs, rdma, software
-from trtd._model.needs import Needs
+from trtd._model.facts import Needs
 from trtd._model.repository import Model
 from trtd._plan.inventory import Versions
 from trtd._plan.names import SHARED_MEMORY

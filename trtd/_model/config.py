@@ -1,7 +1,5 @@
 """Reads one config.pbtxt."""
 
-import contextlib
-import difflib
 import re
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
@@ -16,10 +14,8 @@ from trtd._model import files, pbtxt, schema
 
 FILE_NAME = "config.pbtxt"
 INVALID = "model-config-invalid"
+MAX_FINDINGS = 50  # of one kind in one file
 _MAX_BYTES = 1 << 20
-_MAX_FINDINGS = 50  # of one kind in one file
-_MODEL_TYPES = ("inflight_fused_batching", "inflight_batching", "v1")
-_CACHE_FRACTION = "kv_cache_free_gpu_mem_fraction"
 _NAMING_FIELDS = ("name", "backend", "platform", "model_name")
 
 
@@ -96,13 +92,13 @@ def read_config(path: Path) -> Config:
     try:
         fields, values = parse(text, path)
     except TrtdError as error:
-        unfilled = _unfilled_findings(text, path, pbtxt.bare_placeholders(text))
+        unfilled = unfilled_findings(text, path, pbtxt.bare_placeholders(text))
         raise TrtdError(*error.findings, *unfilled) from error
     return Config(path=path, text=text, had_mark=text != marked, fields=fields, values=values)
 
 
 def parse(text: str, path: Path) -> tuple[pbtxt.Message, Any]:
-    """Parse all but the fields that are unknown or unfilled, which `review` reports."""
+    """Parse all but the fields that are unknown or unfilled, which `config_review` reports."""
     try:
         fields = pbtxt.outline(text)
     except pbtxt.TextError as error:
@@ -110,8 +106,8 @@ def parse(text: str, path: Path) -> tuple[pbtxt.Message, Any]:
     # Protobuf's allow_unknown_field cannot skip `name [ {...} ]`, Triton's usual spelling.
     skipped = [
         field
-        for field, known in _walk(fields, schema.ModelConfig.DESCRIPTOR)
-        if field.name not in known or _unfilled(field)
+        for field, known in walk(fields, schema.ModelConfig.DESCRIPTOR)
+        if field.name not in known or placeholders_in(field)
     ]
     try:
         return fields, text_format.Parse(pbtxt.without(text, skipped), schema.ModelConfig())
@@ -122,35 +118,7 @@ def parse(text: str, path: Path) -> tuple[pbtxt.Message, Any]:
         raise _syntax_error(f"{path}:{line}" if line else str(path), f"{plain}.") from error
 
 
-def review(config: Config) -> Iterator[Finding]:
-    """What is wrong or doubtful in this file alone."""
-    walked = list(_walk(config.fields, schema.ModelConfig.DESCRIPTOR))
-    fatal = [found for field, _ in walked for found in _unfilled(field)]
-    yield from _unfilled_findings(config.text, config.path, [*fatal, *_unfilled_parameters(config)])
-    yield from _check_model_type(config)
-    if config.is_engine_model:
-        yield from _engine_doubts(config)
-    unknown = [(f, known) for f, known in walked if f.name not in known and not _unfilled(f)]
-    for field, known in unknown[:_MAX_FINDINGS]:
-        yield _unknown_finding(config, field, list(known))
-    if not config.fields:
-        yield Finding(
-            cause=INVALID,
-            severity="warning",
-            where=str(config.path),
-            message="The file is empty.",
-            remedy="Write the model's full config: trtd starts Triton without auto-complete.",
-        )
-    if config.values.name not in ("", config.name):
-        yield Finding(
-            cause=INVALID,
-            where=config.where("name"),
-            message=f"The model is named {config.values.name!r}, but its folder {config.name!r}.",
-            remedy="Make the two the same, or move the folder out of the repository.",
-        )
-
-
-def _walk(
+def walk(
     fields: pbtxt.Message, descriptor: Descriptor
 ) -> Iterator[tuple[pbtxt.Field, Collection[str]]]:
     """Each field with the names that are known in its place. Unknown ones are not entered."""
@@ -158,82 +126,28 @@ def _walk(
     for field in fields:
         yield field, known
         inner = known[field.name].message_type if field.name in known else None
-        if inner and not _unfilled(field):
+        if inner and not placeholders_in(field):
             for message in field.messages:
-                yield from _walk(message, inner)
+                yield from walk(message, inner)
 
 
-def _unfilled(field: pbtxt.Field) -> list[tuple[str, int]]:
+def placeholders_in(field: pbtxt.Field) -> list[tuple[str, int]]:
     texts = [(field.name, field.start), *((value.word, value.start) for value in field.scalars)]
     if field.name in _NAMING_FIELDS:
         texts += [(value.string, value.start) for value in field.scalars]
     return [(found, start) for text, start in texts for found in pbtxt.PLACEHOLDER.findall(text)]
 
 
-def _unfilled_parameters(config: Config) -> Iterator[tuple[str, int]]:
-    needed = ["tokenizer_dir"]
-    if config.is_engine_model:
-        needed = ["gpt_model_type", *config.engine_parameters]
-    for key in needed:
-        for value in list(pbtxt.parameter_values(config.fields, key))[-1:]:
-            yield from ((found, value.start) for found in pbtxt.PLACEHOLDER.findall(value.string))
-
-
-def _unfilled_findings(
+def unfilled_findings(
     text: str, path: Path, placeholders: Iterable[tuple[str, int]]
 ) -> Iterator[Finding]:
-    for placeholder, offset in sorted(placeholders, key=lambda found: found[1])[:_MAX_FINDINGS]:
+    for placeholder, offset in sorted(placeholders, key=lambda found: found[1])[:MAX_FINDINGS]:
         yield Finding(
             cause="template-unfilled",
             where=f"{path}:{pbtxt.line_at(text, offset)}",
             message=f"The placeholder {placeholder[:80]!a} is left where a value is needed.",
             remedy="Fill it in, by hand or with NVIDIA's fill_template.py.",
         )
-
-
-def _check_model_type(config: Config) -> Iterator[Finding]:
-    value = config.parameter("gpt_model_type")
-    if config.values.backend == "tensorrtllm" and value and value.lower() not in _MODEL_TYPES:
-        yield Finding(
-            cause=INVALID,
-            where=config.where("gpt_model_type"),
-            message=f"gpt_model_type is {value[:80]!a}, which the backend refuses.",
-            remedy="Write inflight_fused_batching.",
-        )
-
-
-def _engine_doubts(config: Config) -> Iterator[Finding]:
-    if (backend := config.values.backend) not in ("tensorrtllm", "python", ""):
-        yield Finding(
-            cause=INVALID,
-            severity="warning",
-            where=config.where("backend"),
-            message=f"The backend is {backend[:80]!a}, which is not one of NVIDIA's for engines.",
-            remedy='Write `backend: "tensorrtllm"`, unless your Triton has one of that name.',
-        )
-    with contextlib.suppress(ValueError):  # the backend takes its default for such a value
-        if (fraction := float(config.parameter(_CACHE_FRACTION))) >= 1:
-            yield Finding(
-                cause=INVALID,
-                severity="warning",
-                where=config.where(_CACHE_FRACTION),
-                message=f"{_CACHE_FRACTION} is {fraction:g}, and the runtime needs less than 1.",
-                remedy="Write a fraction, such as 0.9.",
-            )
-
-
-def _unknown_finding(config: Config, field: pbtxt.Field, known: list[str]) -> Finding:
-    name = field.name[:80]
-    near = difflib.get_close_matches(name.lower(), known, n=1, cutoff=0.8)
-    return Finding(
-        cause="model-config-unknown-field",
-        severity="warning" if near else "note",
-        where=config.at(field.start),
-        message=f"trtd does not know the field {name!a} here, and passes it on to Triton.",
-        remedy=f"If it stands for {near[0]!a}, correct it: Triton refuses unknown fields."
-        if near
-        else "Check that your Triton knows it: Triton refuses unknown fields.",
-    )
 
 
 def _syntax_error(where: str, message: str) -> TrtdError:

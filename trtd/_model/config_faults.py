@@ -54,10 +54,7 @@ def _instance_corrections(model: Config, shape: Shape) -> Iterator[Finding]:
         return
     cause, harm = "engine-loaded-twice", "load its model several times"
     if shape.kind == "other" and corrects:
-        cause, harm = (
-            "mpi-init-in-child",
-            "join MPI twice, which fails",
-        )
+        cause, harm = "mpi-init-in-child", "join MPI twice, which fails"
     yield Finding(
         cause=cause,
         severity="warning",

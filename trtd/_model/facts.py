@@ -9,6 +9,8 @@ OVERLAY_YAML = "model.yaml"  # an overlay's copy of the LLM API's settings
 YAML_VARIABLE = "LLM_CONFIG_PATH"  # names another file of those settings
 
 Kind = Literal["engine", "llm-api", "other"]
+# How the ranks use TensorRT-LLM: not at all, through Triton's C++ backend, or by an import.
+Runtime = Literal["none", "backend", "import"]
 
 
 class Shape(msgspec.Struct, frozen=True, kw_only=True):
@@ -40,6 +42,19 @@ class Shape(msgspec.Struct, frozen=True, kw_only=True):
             return f"world_size {self.world_size}"
         others = [f"{name} {n}" for name, n in (("PP", self.pp), ("CP", self.cp)) if n > 1]
         return " x ".join([f"TP {self.tp}", *others])
+
+
+class Needs(msgspec.Struct, frozen=True, kw_only=True):
+    """Sizes are in bytes and for one rank. 0 stands for unknown."""
+
+    runtime: Runtime = "none"
+    has_engine: bool = False
+    least_weights: int = 0  # stages of a pipeline differ
+    most_weights: int = 0
+    token_bytes: int = 0  # of the paged KV cache
+    cache_tokens: int | None = None  # max_tokens_in_paged_kv_cache
+    cache_fraction: float | None = None  # kv_cache_free_gpu_mem_fraction
+    longest_sequence: int = 0
 
 
 class Tensor(msgspec.Struct, frozen=True, kw_only=True):

@@ -9,7 +9,7 @@ from pathlib import Path
 import msgspec
 
 from trtd._findings import ConditionError, Finding, TrtdError
-from trtd._model import config, engine, files
+from trtd._model import config, config_review, engine, files
 from trtd._model.report import Report
 
 _MAX_MODELS = 1000
@@ -81,7 +81,7 @@ def _read_folders(entries: list[Path], report: Report) -> tuple[list[ModelFolder
         with report.catching(), files.reading(path, "model-unreadable"):
             if (path / config.FILE_NAME).is_file():
                 parsed = config.read_config(path / config.FILE_NAME)
-                report.add(_with_engine_hint(parsed, config.review(parsed)))
+                report.add(_with_engine_hint(parsed, config_review.review(parsed)))
                 folder = ModelFolder(config=parsed, tree=files.list_tree(path, "model-unreadable"))
                 report.add([*_check_versions(folder), *_check_code(folder)])
                 folders.append(folder)

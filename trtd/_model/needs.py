@@ -1,19 +1,18 @@
-"""What a model asks of a host: GPU memory, and TensorRT-LLM."""
+"""Works out what a model asks of a host: GPU memory, and TensorRT-LLM."""
 
 import contextlib
 import fnmatch
 import re
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import Annotated, Any
 
 import msgspec
 
 from trtd._model import files
-
-if TYPE_CHECKING:
-    from trtd._model.engine import Engine
-    from trtd._model.folders import ModelFolder
-    from trtd._model.repository import Model
+from trtd._model.engine import Engine
+from trtd._model.facts import Needs, Runtime
+from trtd._model.folders import ModelFolder
+from trtd._model.repository import Model
 
 ENGINE_BACKEND = "tensorrtllm"
 _ELEMENT_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2}
@@ -21,22 +20,6 @@ _QUANTISED_CACHE = 1 << 6 | 1 << 7  # INT8 and FP8, in the old layout's quant_mo
 _IMPORT = re.compile(rb"^[ \t]*(?:import|from)[ \t]+tensorrt_llm\b", re.MULTILINE)
 _CODE_BYTES = 1 << 20
 _Count = Annotated[int, msgspec.Meta(ge=1, le=1 << 24)]
-
-# How the ranks use TensorRT-LLM: not at all, through Triton's C++ backend, or by an import.
-Runtime = Literal["none", "backend", "import"]
-
-
-class Needs(msgspec.Struct, frozen=True, kw_only=True):
-    """Sizes are in bytes and for one rank. 0 stands for unknown."""
-
-    runtime: Runtime = "none"
-    has_engine: bool = False
-    least_weights: int = 0  # stages of a pipeline differ
-    most_weights: int = 0
-    token_bytes: int = 0  # of the paged KV cache
-    cache_tokens: int | None = None  # max_tokens_in_paged_kv_cache
-    cache_fraction: float | None = None  # kv_cache_free_gpu_mem_fraction
-    longest_sequence: int = 0
 
 
 class _Sizes(msgspec.Struct):
@@ -53,7 +36,7 @@ class _Sizes(msgspec.Struct):
     kv_lora_rank: int | None = None
 
 
-def needs_of(model: "Model") -> Needs:
+def needs_of(model: Model) -> Needs:
     runtime = _runtime(model)
     if not model.engines:
         return Needs(runtime=runtime, most_weights=_checkpoint(model) // model.shape.world_size)
@@ -75,7 +58,7 @@ def needs_of(model: "Model") -> Needs:
     )
 
 
-def _runtime(model: "Model") -> Runtime:
+def _runtime(model: Model) -> Runtime:
     if any(folder.config.values.backend == ENGINE_BACKEND for folder in model.folders):
         return "backend"
     own = (folder for folder in model.folders if folder.name == model.name)
@@ -83,7 +66,7 @@ def _runtime(model: "Model") -> Runtime:
     return "import" if imports else "none"
 
 
-def _checkpoint(model: "Model") -> int:
+def _checkpoint(model: Model) -> int:
     """Only a hint, since the load may convert it. A folder may hold the weights in two formats."""
     formats = ("model*.safetensors", "pytorch_model*.bin")
     groups = (fnmatch.filter(model.weights, each) for each in formats)
@@ -91,7 +74,7 @@ def _checkpoint(model: "Model") -> int:
     return next(filter(None, sizes), 0)
 
 
-def _imports_tensorrt_llm(folder: "ModelFolder") -> bool:
+def _imports_tensorrt_llm(folder: ModelFolder) -> bool:
     for name, path in folder.tree.files.items():
         if name.endswith(".py"):
             with files.reading(path, "model-unreadable"), path.open("rb") as code:
@@ -100,7 +83,7 @@ def _imports_tensorrt_llm(folder: "ModelFolder") -> bool:
     return False
 
 
-def _weights(engine: "Engine") -> list[int]:
+def _weights(engine: Engine) -> list[int]:
     """For each rank. The needed files are one for each rank, then perhaps a second for each."""
     with files.reading(engine.folder, "engine-file-missing"):
         sizes = [engine.tree.files[name].stat().st_size for name in engine.config.needed_files]
@@ -116,7 +99,7 @@ def _number(text: str, kind: Any, least: float, most: float) -> Any:  # noqa: AN
     return None
 
 
-def _cache(engine: "Engine") -> tuple[int, int]:
+def _cache(engine: Engine) -> tuple[int, int]:
     """Bytes a token, and tokens in the longest sequence. Unknown for any unusual config."""
     with contextlib.suppress(KeyError, TypeError, ValueError, AttributeError):
         document = engine.config.document
@@ -147,7 +130,7 @@ def _old_layout(document: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, 
     return sizes, build, bool(builder.get("quant_mode", 0) & _QUANTISED_CACHE)
 
 
-def _token_bytes(sizes: _Sizes, engine: "Engine", is_quantised: bool) -> int:
+def _token_bytes(sizes: _Sizes, engine: Engine, is_quantised: bool) -> int:
     if sizes.kv_lora_rank or sizes.num_kv_heads_per_layer:
         return 0  # latent attention, or layers that differ: the formula does not hold
     shape, layers = engine.config.shape, sizes.num_hidden_layers

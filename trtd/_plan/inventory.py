@@ -3,8 +3,7 @@
 import msgspec
 
 from trtd._findings import Finding
-from trtd._model.facts import Shape
-from trtd._model.needs import Needs
+from trtd._model.facts import Needs, Shape
 
 
 class Gpu(msgspec.Struct, frozen=True, kw_only=True):
