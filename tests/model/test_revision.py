@@ -6,7 +6,7 @@ import pytest
 from tests.model.support import append, pbtxt_of, read, replace
 from tests.repositories import add_model, engine_repository, parameter
 from trtd._findings import ConditionError
-from trtd._model.revision import digest
+from trtd._model.revision import of as contents_of
 
 
 @pytest.fixture
@@ -15,7 +15,7 @@ def repository(tmp_path):
 
 
 def revision(repository):
-    return digest(read(repository))
+    return contents_of(read(repository)).digest
 
 
 def test_location_and_times_do_not_count(repository, tmp_path):
@@ -100,4 +100,11 @@ def test_a_file_that_went_away_is_a_condition(repository, tmp_path):
     model = read(repository)
     (tmp_path / "engine/rank1.engine").unlink()
     with pytest.raises(ConditionError, match=r"rank1\.engine"):
-        digest(model)
+        contents_of(model)
+
+
+@pytest.mark.parametrize("name", ["config", "version", "ranks", "engine"])
+def test_a_file_is_named_by_its_path_whatever_its_model_is_called(repository, name):
+    folder = add_model(repository, name, 'backend: "python"')
+    (folder / "1/model.py").touch()
+    assert f"{name}/1/model.py" in contents_of(read(repository)).parts

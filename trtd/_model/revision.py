@@ -3,13 +3,12 @@
 import hashlib
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
 from trtd._findings import ConditionError, Finding
 from trtd._model import config, engine, files, overlay
-from trtd._model.folders import ModelFolder
 from trtd._model.repository import Model
 
 CHANGED = "revision-changed"
@@ -26,10 +25,6 @@ class Contents:
     files: Mapping[Path, tuple[int, str]]  # those that the ranks open: samples taken, and hash
 
 
-def digest(model: Model) -> str:
-    return of(model).digest
-
-
 def of(model: Model) -> Contents:
     """Configs count as they were read, since the overlay copies them; linked files as they are."""
     linked: dict[Path, tuple[int, str]] = {}
@@ -39,30 +34,9 @@ def of(model: Model) -> Contents:
             linked[path] = samples, _sampled_hash(path, samples)
         return linked[path][1]
 
-    # A fixed folder for the overlay keeps the engine's path out of the digest.
-    texts = overlay.config_texts(model, Path("/"))
-    parts = [("config", name, text) for name, text in texts.items()]
-    for folder in model.folders:
-        parts += [("version", folder.config.name, name) for name in folder.versions or ("1",)]
-        parts += [
-            (folder.config.name, name, link(path))
-            for name, path in folder.tree.files.items()
-            if _counts(name, folder)
-        ]
-    parts.append(("ranks", model.name, str(model.shape)))
-    if model.settings:
-        parts.append(("llm-api", "settings", model.settings.text))
-        parts += [
-            ("weights", name, link(path, samples=_WEIGHT_SAMPLES))
-            for name, path in model.weights.items()
-        ]
-    for found in model.engines:
-        parts.append(("engine", found.parameter, found.config.text))
-        parts += [
-            (found.parameter, name, link(found.tree.files[name], engine.MISSING))
-            for name in found.config.needed_files
-        ]
-    return Contents(_hash(parts), {_name(*part): _hash(part)[:12] for part in parts}, linked)
+    named = list(_parts(model, link))
+    hashes = {name: _hash(part)[:12] for name, part in named}
+    return Contents(_hash([part for _, part in named]), hashes, linked)
 
 
 def verify(contents: Contents) -> None:
@@ -84,22 +58,34 @@ def verify(contents: Contents) -> None:
             )
 
 
-def _name(group: str, name: str, value: str) -> str:
-    special = {
-        "config": f"{name}/{config.FILE_NAME}",
-        "version": f"{name}/{value}",
-        "ranks": "the number of ranks",
-        "llm-api": "model.yaml",
-        "engine": f"{name}/config.json",
-    }
-    return special.get(group, f"{group}/{name}")
+def _parts(model: Model, link: Callable[..., str]) -> Iterator[tuple[str, tuple[str, str, str]]]:
+    """Each part's name for messages, and what is hashed. Stored revisions depend on the latter."""
+    # A fixed folder for the overlay keeps the engine's path out of the digest.
+    for name, text in overlay.config_texts(model, Path("/")).items():
+        yield f"{name}/{config.FILE_NAME}", ("config", name, text)
+    for folder in model.folders:
+        for version in folder.versions or ("1",):
+            yield f"{folder.name}/{version}", ("version", folder.name, version)
+        for name, path in folder.tree.files.items():
+            if _counts(name):
+                yield f"{folder.name}/{name}", (folder.name, name, link(path))
+    yield "the number of ranks", ("ranks", model.name, str(model.shape))
+    if model.settings:
+        yield "model.yaml", ("llm-api", "settings", model.settings.text)
+        for name, path in model.weights.items():
+            yield f"weights/{name}", ("weights", name, link(path, samples=_WEIGHT_SAMPLES))
+    for found in model.engines:
+        yield f"{found.parameter}/config.json", ("engine", found.parameter, found.config.text)
+        for name in found.config.needed_files:
+            hashed = link(found.tree.files[name], engine.MISSING)
+            yield f"{found.parameter}/{name}", (found.parameter, name, hashed)
 
 
 def _hash(value: object) -> str:
     return hashlib.sha256(json.dumps(value).encode()).hexdigest()
 
 
-def _counts(name: str, folder: ModelFolder) -> bool:
+def _counts(name: str) -> bool:
     """What an editor or a file server leaves on one host must not set that host apart."""
     parts = PurePosixPath(name).parts
     if name == config.FILE_NAME or name.endswith(_LITTER) or any(p[0] == "." for p in parts):
