@@ -324,3 +324,8 @@ def test_any_values_give_a_spec_or_plain_findings(path, changes):
         spec, findings = None, error.findings
     assert findings or (spec.hosts and spec.model_repository.is_absolute())
     assert words(findings).isprintable()
+
+
+def test_a_refused_stall_timeout_is_not_replaced_by_its_default_in_a_second_error(tmp_path):
+    path = write(tmp_path / "m.toml", f'{BASE}stall_timeout = "3s"\nhang_timeout = 5\n')
+    assert [finding.where for finding in refusals(read_spec, path)] == [f"{path}:3"]

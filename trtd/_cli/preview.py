@@ -19,7 +19,7 @@ from trtd._plan.placement import Pins
 from trtd._plan.ranks import USUAL_SERVER, RankCommand, rank_commands
 from trtd._spec.locate import locate
 from trtd._spec.reader import read_spec
-from trtd._spec.schema import HostSettings, Ports, Spec
+from trtd._spec.schema import PORT_NAMES, HostSettings, Ports, Spec
 from trtd._words import count
 
 _USUAL_MPI = 4
@@ -153,8 +153,6 @@ def _mpirun(spec: Spec, layout: Layout) -> tuple[str, ...]:
 
 
 def _ports(ports: Ports) -> dict[str, str]:
-    single = {
-        name: str(getattr(ports, name)) for name in ("http", "grpc", "metrics", "mesh", "health")
-    }
+    single = {name: str(getattr(ports, name)) for name in PORT_NAMES}
     ranges = {"mpi_control": ports.mpi_control, "mpi_data": ports.mpi_data}
     return single | {name: f"{span[0]}-{span[-1]}" for name, span in ranges.items()}

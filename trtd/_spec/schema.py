@@ -6,6 +6,7 @@ from pathlib import Path
 
 DEFAULT_PORT_BASE = 8000
 PORT_SPAN = 100  # a deployment owns port_base to port_base + 99
+PORT_NAMES = ("http", "grpc", "metrics", "mesh", "health")  # each has a key NAME_port
 MAX_WORLD_SIZE = 4096
 
 ProbeValue = bool | int | float | str
