@@ -21,7 +21,7 @@ def hostfile(layout: Layout) -> str:
 
 def name_of(host: str, layout: Layout) -> str:
     """mpirun takes localhost for its own host, and would start another member's ranks itself."""
-    is_localhost = host == "127.0.0.1" or hostlist.short_name(host) == "localhost"
+    is_localhost = hostlist.without_localhost(host) == hostlist.LOCALHOST
     return "127.255.255.254" if is_localhost and host != layout.head else host
 
 

@@ -26,8 +26,8 @@ class RankCommand:
 
 def own_address(spec: Spec, host: str) -> str:
     """Hosts that are loopback addresses share a machine, so each keeps to its own address."""
-    if len(spec.hosts) > 1 and hostlist.short_name(host) == "localhost":
-        return "127.0.0.1"
+    if len(spec.hosts) > 1:
+        host = hostlist.without_localhost(host)
     try:
         return host if ipaddress.IPv4Address(host).is_loopback else ALL_ADDRESSES
     except ValueError:

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 
 from trtd._spec.text import quoted
 
+LOCALHOST = "127.0.0.1"
 MAX_HOSTS = 4096
 TOO_MANY = f"The list has more than the limit of {MAX_HOSTS} hosts."
 
@@ -63,8 +64,13 @@ def short_name(host: str) -> str:
     return host if _NUMERIC.fullmatch(host) else host.partition(".")[0].lower()
 
 
+def without_localhost(host: str) -> str:
+    """The address that every spelling of localhost stands for. Other hosts stay as they are."""
+    return LOCALHOST if short_name(host) == "localhost" else host
+
+
 def is_loopback(host: str) -> bool:
-    return short_name(host) == "localhost" or bool(re.fullmatch(r"127\.[0-9.]+", host))
+    return bool(re.fullmatch(r"127\.[0-9.]+", without_localhost(host)))
 
 
 def check_members(hosts: Sequence[str]) -> None:
@@ -76,7 +82,7 @@ def check_members(hosts: Sequence[str]) -> None:
     _check_loopback(hosts)
     seen: dict[str, dict[str, str]] = {}  # by short name, then by domain
     for host in hosts:
-        spelling = "127.0.0.1" if short_name(host) == "localhost" else host
+        spelling = without_localhost(host)
         short = short_name(spelling)
         domain = spelling[len(short) :].lower()
         namesakes = seen.setdefault(short, {})
