@@ -6,6 +6,7 @@ from typing import Literal
 
 import msgspec
 
+from trtd._checks import xids
 from trtd._checks.sizes import GIB, size
 from trtd._checks.waiver import waiving
 from trtd._findings import Finding, Severity, errors
@@ -15,9 +16,7 @@ from trtd._words import spans
 HELD = "gpu-memory-held"
 _HELD_FROM = GIB  # above a bare CUDA context, which takes about half of it
 _FAULT = "gpu-hardware-fault"
-_RESET = "Reset the GPU with `nvidia-smi --gpu-reset`, or reboot. If it recurs, have it serviced."
 _FABRIC = "Start nvidia-fabricmanager, in the driver's own version, and read its log."
-_RECOVERIES = {1: "a reset", 2: "a reboot", 6: "a reset of its bus", 7: "a reboot"}
 _NAMED_HOLDERS = 4
 
 Fabric = Literal["unknown", "not started", "in progress", "failed", "ready"]
@@ -111,14 +110,15 @@ def _faults(reading: Reading) -> Iterator[Finding]:
             message="has the compute mode Prohibited.",
             remedy="Run `nvidia-smi -i INDEX -c DEFAULT`, or choose others with `gpus`.",
         )
-    if recovery := _RECOVERIES.get(reading.recovery_action):
-        yield Finding(cause=_FAULT, message=f"needs {recovery}, says the driver.", remedy=_RESET)
+    if reading.recovery_action in xids.FATAL_ACTIONS:
+        action, _ = xids.FATAL_ACTIONS[reading.recovery_action]
+        yield Finding(cause=_FAULT, message=f"needs {action}, says the driver.", remedy=xids.RESET)
     if reading.remap_failed:
         message = "has faulty memory that could not be remapped."
         yield Finding(cause=_FAULT, message=message, remedy="Have the GPU serviced.")
     elif reading.remap_pending:
         message = "has a faulty memory row, which its next reset will remap."
-        yield Finding(cause=_FAULT, severity="warning", message=message, remedy=_RESET)
+        yield Finding(cause=_FAULT, severity="warning", message=message, remedy=xids.RESET)
 
 
 def _left_out(finding: Finding) -> Finding:

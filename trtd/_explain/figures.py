@@ -2,6 +2,8 @@
 
 import re
 
+from trtd._checks import xids
+
 _XID = re.compile(r"xid \([^)]{0,60}\): (\d{1,4}),")
 _SIZE = r"(\d{1,9}(?:\.\d{1,9})?) ([kmg])ib"
 _CAPACITY = re.compile(rf"capac\w+ of {_SIZE}")
@@ -37,9 +39,9 @@ def little_is_free(line: str) -> bool:
     return found is not None and int(found[1]) < _LEAST_GPU
 
 
-def has_xid(numbers: tuple[int, ...], line: str) -> bool:
+def has_fatal_xid(line: str) -> bool:
     found = _XID.search(line)
-    return found is not None and int(found[1]) in numbers
+    return found is not None and int(found[1]) in xids.FATAL
 
 
 def doubles(line: str) -> bool:

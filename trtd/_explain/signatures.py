@@ -6,8 +6,6 @@ from trtd._explain import figures
 from trtd._explain.causes import CAUSES, UNKNOWN
 from trtd._explain.phrases import Force, Signature, signatures
 
-_FATAL_XIDS = (46, 48, 54, 62, 64, 74, 79, 95, 110, 119, 120, 136, 140, 143, 155, 156, 158)
-
 _hint = partial(signatures, Force.HINT)
 _warning = partial(signatures, Force.WARNING)
 _likely = partial(signatures, Force.LIKELY)
@@ -52,7 +50,7 @@ SIGNATURES: tuple[Signature, ...] = (
     *_likely("template-unfilled", "failed to read text proto", near=(": ${", ': "${')),
     *_proof("template-unfilled", "Invalid gpt_model_type", near=("${batching_strategy}",)),
     *_likely("template-unfilled", "Invalid gpt_model_type"),
-    *_proof("gpu-hardware-fault", "NVRM: Xid", holds=partial(figures.has_xid, _FATAL_XIDS)),
+    *_proof("gpu-hardware-fault", "NVRM: Xid", holds=figures.has_fatal_xid),
     *_proof(
         "gpu-hardware-fault",
         "NVRM: Xid*GPU Reset Required",

@@ -9,8 +9,8 @@ from collections.abc import Callable, Sequence
 
 import pynvml
 
+from trtd._checks import xids
 from trtd._findings import Finding
-from trtd._host import xids
 from trtd._host.background import in_thread
 from trtd._host.gpu_readings import recovery_action
 from trtd._host.gpus import DECLARED

@@ -97,12 +97,12 @@ def _visible_entries(text: str) -> list[str]:
 
 
 def _select(gpus: Sequence[Gpu], wanted: Sequence[int | str]) -> tuple[Gpu, ...]:
-    def matches(gpu: Gpu, entry: str) -> bool:
+    def is_meant(gpu: Gpu, entry: str) -> bool:
         if entry.upper().startswith("GPU-"):  # as for CUDA, a UUID's beginning is enough
             return gpu.id.lower().startswith(entry.lower())
         return entry in (str(gpu.index), gpu.id)
 
-    chosen = (gpu for entry in wanted for gpu in gpus if matches(gpu, str(entry)))
+    chosen = (gpu for entry in wanted for gpu in gpus if is_meant(gpu, str(entry)))
     return tuple(dict.fromkeys(chosen))
 
 

@@ -16,7 +16,7 @@ class Verdict(NamedTuple):
 RESET = "Reset the GPU with `nvidia-smi --gpu-reset`, or reboot. If it recurs, have it serviced."
 REBOOT = "Reboot the host. If it recurs, have the GPU serviced."
 
-_FATAL = {
+FATAL = {
     46: Verdict("the GPU stopped processing", RESET),
     48: Verdict("a double-bit ECC error", RESET),
     54: Verdict("auxiliary power is not connected", "Check the GPU's power cables."),
@@ -41,7 +41,7 @@ _UNDECIDED = {
     154: "the GPU's recovery action changed",
 }
 # The other actions let running work go on, or are no fault of this GPU.
-_FATAL_ACTIONS = {
+FATAL_ACTIONS = {
     1: ("a reset", RESET),
     2: ("a reboot", REBOOT),
     6: ("a reset of its bus", REBOOT),
@@ -55,7 +55,7 @@ def needs_recovery_action(xid: int) -> bool:
 
 def verdict(xid: int, recovery_action: int = 0) -> Verdict | None:
     """None unless the GPU is unfit for use."""
-    if xid in _UNDECIDED and recovery_action in _FATAL_ACTIONS:
-        action, remedy = _FATAL_ACTIONS[recovery_action]
+    if xid in _UNDECIDED and recovery_action in FATAL_ACTIONS:
+        action, remedy = FATAL_ACTIONS[recovery_action]
         return Verdict(f"{_UNDECIDED[xid]}, and the driver asks for {action}", remedy)
-    return _FATAL.get(xid)
+    return FATAL.get(xid)
