@@ -12,9 +12,8 @@ from pathlib import Path
 import psutil
 
 from tests.hosts import waiting
-from trtd._host import locks, ports
+from trtd._demo import cluster
 from trtd._plan.names import SHARED_MEMORY, member_prefix
-from trtd._spec.schema import PORT_SPAN
 
 BIN = Path(sys.executable).parent
 PROMPT = "Once upon a time"
@@ -190,9 +189,6 @@ def _toml(keys):
 
 
 def reserve_ports():
-    for base in range(22000, 32000, PORT_SPAN):
-        if lock := locks.acquire(f"demo ports {base}"):
-            if all(map(ports.is_unused, range(base, base + PORT_SPAN))):
-                return base, lock
-            lock.close()
-    raise AssertionError("No ports are free.")
+    reserved = cluster.reserve_ports(first=22000)
+    assert reserved, "No ports are free."
+    return reserved

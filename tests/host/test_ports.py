@@ -35,6 +35,15 @@ def test_the_closed_connections_of_an_earlier_server_are_no_obstacle():
     assert ports.obstacle(*address, "HTTP") is None
 
 
+def test_a_block_is_reserved_once_and_only_while_all_of_it_is_free(monkeypatch):
+    family, taken = f"test {os.getpid()}", {5099}
+    monkeypatch.setattr(ports, "is_unused", lambda port: port not in taken)
+    assert ports.reserve_block(family, 5000) is None
+    taken.clear()
+    with ports.reserve_block(family, 5000):
+        assert ports.reserve_block(family, 5000) is None
+
+
 def test_an_address_that_is_not_this_hosts_is_no_taken_port():
     finding = ports.obstacle("203.0.113.77", 8000, "HTTP")
     assert finding.cause == "cannot-listen"

@@ -5,6 +5,7 @@ import ctypes
 import os
 import shutil
 import signal
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -19,7 +20,7 @@ from trtd._mesh import keys
 from trtd._spec.locate import absolute
 from trtd._spec.schema import PORT_SPAN, Ports
 
-_PORT_BASES = range(18000, 32000, PORT_SPAN)  # below the ports that the kernel hands out
+_FIRST_PORT, _END_OF_PORTS = 18000, 32000  # below the ports that the kernel hands out
 _OWN_NAMES = ("demo.toml", "demo.key", "state", "members")
 _STOP_SECONDS = 45
 _PR_SET_PDEATHSIG = 1
@@ -60,7 +61,11 @@ class Cluster:
 
     def lay_out(self, repository: Path) -> list[Finding]:
         """Write the spec and the key. Returns what the user should know of how it will run."""
-        base, env, notes = self._reserve_ports(), dict(self._triton.env), []
+        if not (reserved := reserve_ports()):
+            raise _unusable(self.folder, f"No {PORT_SPAN} ports in a row are free on this machine.")
+        base, lock = reserved
+        self._stack.enter_context(lock)
+        env, notes = dict(self._triton.env), []
         settings = setup.model_settings(repository, self._triton)
         settings |= {"mpirun": self._mpirun, "port_base": base, "declared_gpus": [f"demo{base}-0"]}
         settings |= {"key_file": "demo.key", "state_dir": "state"}
@@ -112,21 +117,18 @@ class Cluster:
             return lock
         raise _unusable(self.folder, "Another demo runs in this folder.")
 
-    def _reserve_ports(self) -> int:
-        for base in _PORT_BASES:
-            lock = locks.acquire(f"demo ports {base}")
-            span = range(base, base + PORT_SPAN)
-            if lock and all(map(ports.is_unused, span)):
-                self._stack.enter_context(lock)
-                return base
-            if lock:
-                lock.close()
-        raise _unusable(self.folder, f"No {PORT_SPAN} ports in a row are free on this machine.")
-
     def _enter_namespaces(self, chosen: Ports) -> None:
         numbers = (chosen.http, chosen.grpc, chosen.metrics, chosen.health)
         relayed = [(host, port) for host in self.hosts for port in numbers]
         self._namespaces = self._stack.enter_context(Namespaces(relayed))
+
+
+def reserve_ports(first: int = _FIRST_PORT) -> tuple[int, socket.socket] | None:
+    """A `port_base` that no other demo takes until the socket is closed."""
+    for base in range(first, _END_OF_PORTS, PORT_SPAN):
+        if lock := ports.reserve_block("demo ports", base):
+            return base, lock
+    return None
 
 
 def _daemon() -> list[str]:

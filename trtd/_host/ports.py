@@ -8,7 +8,9 @@ import socket
 import psutil
 
 from trtd._findings import ConditionError, Finding
+from trtd._host import locks
 from trtd._plan.ranks import ALL_ADDRESSES
+from trtd._spec.schema import PORT_SPAN
 
 
 def obstacle(address: str, port: int, purpose: str) -> Finding | None:
@@ -35,6 +37,15 @@ def free_for_mpi(span: range, needed: int, purpose: str) -> list[int]:
             )
         )
     return free
+
+
+def reserve_block(family: str, base: int) -> socket.socket | None:
+    """A deployment's ports, if all are free: a lock that keeps others of `family` from them."""
+    lock = locks.acquire(f"{family} {base}")
+    if lock and not all(map(is_unused, range(base, base + PORT_SPAN))):
+        lock.close()
+        return None
+    return lock
 
 
 def is_unused(port: int) -> bool:

@@ -11,8 +11,6 @@ from trtd._demo.reference import checkpoint
 from trtd._demo.reference.source import Architecture, Array, Source
 from trtd._findings import ConditionError, Finding, TrtdError
 
-__all__ = ["DEFAULT_MODEL", "Source", "chat_prompt", "pretrained", "tiny"]
-
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _HUB_TIMEOUT = 10.0
 _SYSTEM_PROMPT = "You are a helpful AI assistant named SmolLM, trained by Hugging Face"
