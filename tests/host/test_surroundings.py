@@ -1,6 +1,7 @@
 """Libraries, tensorrt_llm, /dev/shm and RDMA, as a survey finds them."""
 
 import asyncio
+import dataclasses
 import errno
 import resource
 import shutil
@@ -22,6 +23,7 @@ from trtd._checks import shared_memory
 from trtd._checks.sizes import GIB, MIB
 from trtd._host import software, survey
 from trtd._host.survey import Surveyor
+from trtd._model.repository import model_of
 from trtd._plan.inventory import Inventory
 
 WHEEL = Path(sysconfig.get_path("platlib"), "pytriton/tritonserver")
@@ -90,6 +92,13 @@ def test_a_server_that_loses_its_libraries_is_named(libraries, tmp_path):
     assert libraries(BACKEND.read_bytes()) == ""
     (tmp_path / "nvidia_pytriton.libs").unlink()
     assert "bin/tritonserver: It needs lib" in libraries(BACKEND.read_bytes())
+
+
+def test_in_a_job_a_relative_backend_directory_starts_at_the_spec(tmp_path):
+    spec = spec_for(other_repository(tmp_path), f'{PLAIN}server_args = ["--backend-directory=b"]')
+    in_job = dataclasses.replace(spec, path=tmp_path / "job/model.trtd-job", source=spec.path)
+    (finding,) = software.review(in_job, "/bin/sh", model_of(spec), {})
+    assert f"in {tmp_path}/b/python" in finding.message
 
 
 def test_tensorrt_llm_is_read_anew_and_never_imported(tmp_path):

@@ -30,7 +30,7 @@ def review(spec: Spec, server: str, model: Model | None, env: Mapping[str, str])
     linkage = _linkage(Path(server), env, frozenset())
     findings = list(libraries.review(server, linkage))
     provided = _provided(Path(server), linkage)
-    directory = spec.path.parent / server_args.backend_directory(spec.server_args)
+    directory = spec.folder / server_args.backend_directory(spec.server_args)
     # Without the server's own libraries, a backend's need of them would look like a fault.
     for folder in model.folders if model and linkage.found else ():
         findings += _review_backend(folder, directory, env, provided)
