@@ -1,11 +1,14 @@
 """`trtctl accept`: it disturbs nothing unless asked to, and its report holds no secret."""
 
 import json
+import signal
+import subprocess
 
 import pytest
 
 from tests.cluster import faults
-from tests.cluster.loopback import causes
+from tests.cluster.loopback import BIN, causes
+from tests.hosts import waiting
 
 pytestmark = pytest.mark.cluster
 
@@ -18,16 +21,34 @@ def accept(deployment, *options):
     return report
 
 
+def interrupted(deployment):
+    """The report of a run that gets Ctrl-C once it has said what it waits for."""
+    path = deployment.folder / "report.json"
+    command = [BIN / "trtctl", "accept", deployment.spec, "--report", path]
+    command += ["--timeout", str(waiting.PATIENCE)]
+    with subprocess.Popen(command, env=deployment.env, stdout=subprocess.PIPE, text=True) as run:
+        assert any(line.startswith("Waiting") for line in run.stdout)
+        run.send_signal(signal.SIGINT)
+        run.communicate()
+    assert run.returncode == 1
+    return json.loads(path.read_text())
+
+
 def steps(report):
     return [(step["name"], step["passed"]) for step in report["steps"]]
 
 
 def test_it_kills_a_rank_only_when_told_to_and_reports_no_secret(deploy, tiny, tmp_path):
     (tmp_path / "secrets").write_text("HF_TOKEN=hush-from-the-file\n")
-    deployment = deploy(ranks=2, env_file="secrets", env={"SITE_PASSWORD": "hush-from-the-spec"})
+    deployment = deploy(ranks=2, env_file="secrets", env={"SITE_NAME": "hush-from-the-spec"})
     assert steps(accept(deployment))[-1] == ("serve", False)
 
-    before = deployment.start().serving()
+    first, second = deployment.hosts
+    deployment.start(first).until(lambda status: status["host"], "the daemon")
+    cut = interrupted(deployment)
+    assert (cut["passed"], len(cut["steps"]), cut["status"]["state"]) == (False, 1, "waiting")
+
+    before = deployment.start(second).serving()
     usual = [("check", True), ("serve", True), ("collective", True), ("tokens", True)]
     assert steps(accept(deployment)) == usual
     absent = accept(deployment, "--kill-rank", "2")
@@ -45,7 +66,7 @@ def test_it_kills_a_rank_only_when_told_to_and_reports_no_secret(deploy, tiny, t
     assert list(incident["phases"]) == ["notice", "teardown", "replan", "load"]
     assert report["status"]["generation"] == before["generation"] + 1
     assert list(report["hosts"]) == deployment.hosts
-    assert "SITE_PASSWORD" in report["settings"]["env"]
+    assert "SITE_NAME" in report["settings"]["env"]
     key = (tmp_path / "cluster.key").read_text().split()[-1]
     assert [secret for secret in (key, "hush") if secret in json.dumps(report)] == []
 
