@@ -9,6 +9,7 @@ from trtd._gang.messages import Call, Message, Terms
 
 # Longer than any message travels. A host that lost its state and its clock gets in after it.
 _FORGET_AFTER = 30.0
+_MAX_STRANGERS = 16
 
 
 @dataclass(frozen=True)
@@ -62,7 +63,10 @@ def is_lagging(inbox: Inbox, message: Message, now: float) -> bool:
 
 
 def with_stranger(inbox: Inbox, host: str, finding: Finding, now: float) -> Inbox:
-    return replace(inbox, strangers={**inbox.strangers, host: Stranger(finding, now)})
+    present = {name: each for name, each in inbox.strangers.items() if now - each.at < SILENCE}
+    if host not in present and len(present) >= _MAX_STRANGERS:
+        return inbox
+    return replace(inbox, strangers={**present, host: Stranger(finding, now)})
 
 
 def warnings(inbox: Inbox, now: float) -> list[Finding]:

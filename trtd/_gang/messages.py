@@ -4,7 +4,7 @@ A head calls every host, and each answers with a report. Both carry the sender's
 state, never a change to it, so the next message makes good one that was lost.
 """
 
-from typing import Literal
+from typing import Annotated, Literal
 
 import msgspec
 
@@ -20,14 +20,16 @@ from trtd._plan.names import Generation
 Step = Literal["claim", "launch", "serve", "examine", "drain"]
 # How long rank 0 has shown no progress. It is "none" before the first token.
 Pulse = Literal["none", "steady", "overdue", "stalled", "hung"]
+# What is remembered of a stranger, and shown.
+_Brief = Annotated[str, msgspec.Meta(max_length=1000)]
 
 
 class Terms(msgspec.Struct, frozen=True, kw_only=True):
     """What members must agree on to elect the same head."""
 
-    deployment: str
-    digest: str  # of the host list and the pins
-    text: str  # the same for people, cut short
+    deployment: _Brief
+    digest: _Brief  # of the host list and the pins
+    text: _Brief  # the same for people, cut short
 
 
 class Standing(msgspec.Struct, frozen=True, order=True):
@@ -111,7 +113,7 @@ class Report(msgspec.Struct, frozen=True, kw_only=True, tag="report"):
 
 
 class Message(msgspec.Struct, frozen=True, kw_only=True):
-    sender: str
+    sender: _Brief
     incarnation: int  # grows with each start of the sender's daemon
     sequence: int  # grows within an incarnation
     terms: Terms

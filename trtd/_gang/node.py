@@ -193,7 +193,8 @@ class _Turn:
         placed = msgspec.structs.replace(finding, where=sender)
         inbox = inboxes.with_stranger(self.node.inbox, sender, placed, self.now)
         self.node = replace(self.node, inbox=inbox)
-        self._note_trouble(sender, finding)
+        if sender in self.config.hosts:
+            self._note_trouble(sender, finding)
         if isinstance(message.body, Call):  # so that it sees our terms
             self._send(sender, Report(following=None, pid=self.config.pid))
 
