@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from trtd._findings import Finding, TrtdError
+from trtd._findings import TrtdError, refusal
 from trtd._plan.names import short_hash
 from trtd._spec import hostlist
 
@@ -48,4 +48,4 @@ class Allocation:
 
 def _misplaced(message: str) -> TrtdError:
     remedy = "Submit the script that `trtctl files serve.sbatch` prints, with sbatch."
-    return TrtdError(Finding(cause="job-step-wrong", message=message, remedy=remedy))
+    return refusal("job-step-wrong", message, remedy)

@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import ctypes
 import os
-import shutil
 import signal
 import sys
 import tempfile
@@ -35,9 +34,8 @@ _FROZEN_AFTER = 3  # host timeouts, which by default is as long as the unit's wa
 
 @dataclass(frozen=True)
 class Exit:
-    code: int
-    record: records.ExitRecord | None  # if it refused or failed, and could say so
-    was_frozen: bool
+    how: str  # completes "Its trtd ..."
+    record: records.ExitRecord | None = None  # if it refused or failed, and could say so
 
 
 class Member:
@@ -53,18 +51,25 @@ class Member:
     async def live(self, stop: asyncio.Event) -> Exit:
         """Run one daemon to its end, which `stop` brings about as SIGTERM does."""
         self._was_frozen = False
-        # Not the usual folder, which would stay on the node. A socket's path must be short.
-        sockets = Path(tempfile.mkdtemp(prefix=f"trtd-job{self._spec.job}-", dir="/tmp"))
         try:
-            code = await self._run(sockets, stop)
-        finally:
-            shutil.rmtree(sockets, ignore_errors=True)
+            # Not the usual folder, which would stay on the node. A socket's path must be short.
+            with tempfile.TemporaryDirectory(
+                prefix=f"trtd-job{self._spec.job}-", dir="/tmp", ignore_cleanup_errors=True
+            ) as sockets:
+                code = await self._run(Path(sockets), stop)
+        except OSError as error:  # such as a full /tmp, which the other nodes may well outlive
+            return Exit(f"could not be started ({error})")
         await in_thread(self._clear_away)
-        record = None
+        if self._was_frozen:
+            return Exit("was frozen, and has been killed")
+        if code < 0:
+            return Exit(f"was killed by signal {-code}")
+        return Exit(f"exited with status {code}", await in_thread(self._record) if code else None)
+
+    def _record(self) -> records.ExitRecord | None:
         with contextlib.suppress(OSError, ValueError):
-            path = self.folder / records.EXIT_FILE
-            record = await in_thread(lambda: records.read(path, records.ExitRecord))
-        return Exit(code, record if code > 0 else None, self._was_frozen)
+            return records.read(self.folder / records.EXIT_FILE, records.ExitRecord)
+        return None
 
     async def _run(self, sockets: Path, stop: asyncio.Event) -> int:
         output = await in_thread(self._open_log)

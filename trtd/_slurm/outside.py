@@ -7,7 +7,7 @@ from pathlib import Path
 
 from trtd._daemon.client import Client, NoDaemonError
 from trtd._daemon.protocol import Status
-from trtd._findings import Finding, TrtdError
+from trtd._findings import Finding, TrtdError, refusal
 from trtd._gang.view import State
 from trtd._host import folders
 from trtd._slurm import folder as job_folder
@@ -17,6 +17,7 @@ from trtd._spec import job
 
 _QUEUE_SECONDS = 1.0  # between two questions, so that a waiting command is no load on Slurm
 ENDED = ("stopped", "failed", "refused")
+_Account = tuple[State, str, tuple[Finding, ...]]  # its sentence completes "Job N ..."
 
 
 class Job:
@@ -52,8 +53,8 @@ class Job:
                 return client, client.status()
             except TrtdError as error:
                 silence = error.findings[0]
-        state, summary, findings = self._without_members(folder, silence)
         ending = folder.read(job_folder.ENDING, Ending) if folder else None
+        state, summary, findings = self._without_members(folder, ending, silence)
         return None, Status(
             state=state,
             summary=f"Job {self.number} {summary}",
@@ -69,9 +70,8 @@ class Job:
         return self._entry
 
     def _without_members(
-        self, folder: JobFolder | None, silence: Finding | None
-    ) -> tuple[State, str, tuple[Finding, ...]]:
-        ending = folder.read(job_folder.ENDING, Ending) if folder else None
+        self, folder: JobFolder | None, ending: Ending | None, silence: Finding | None
+    ) -> _Account:
         try:
             entry = self.entry()
         except TrtdError:
@@ -79,7 +79,8 @@ class Job:
                 raise
             entry = None
         if entry and entry.user_id != os.geteuid() and not (folder and entry.is_over):
-            raise self._not_ours(entry)
+            message = f"Job {self.number} is {entry.user}'s, and only its owner has its key."
+            raise refusal("permission-denied", message, f"Run this as {entry.user}.")
         if entry and entry.is_queued:
             return "waiting", f"waits in Slurm's queue: {entry.reason}.", ()
         if folder is None:
@@ -92,7 +93,7 @@ class Job:
             return "unknown", f"is {entry.state.lower()}, and no member answers.", (silence,)
         return "waiting", "is starting.", ()
 
-    def _without_folder(self, entry: queue.Entry | None) -> tuple[State, str, tuple[Finding, ...]]:
+    def _without_folder(self, entry: queue.Entry | None) -> _Account:
         nothing = f"nothing of job {self.number} in {folders.jobs_root()}"
         finding = Finding(
             cause="job-unknown",
@@ -107,15 +108,6 @@ class Job:
             state: State = "stopped" if entry.state in ("CANCELLED", "COMPLETED") else "failed"
             return state, f"has ended as {entry.state}, and never started trtd.", (finding,)
         return "waiting", "runs, and has not started trtd yet.", (finding,)
-
-    def _not_ours(self, entry: queue.Entry) -> TrtdError:
-        return TrtdError(
-            Finding(
-                cause="permission-denied",
-                message=f"Job {self.number} is {entry.user}'s, and only its owner has its key.",
-                remedy=f"Run this as {entry.user}.",
-            )
-        )
 
     def _no_member(self, status: Status) -> Finding:
         remedy = f"See `trtctl status --job {self.number}`."
@@ -138,9 +130,7 @@ def _client(folder: JobFolder, path: Path) -> Client | None:
     return MeshClient(path, key, record.mesh_port, tuple(hosts))
 
 
-def _ended(
-    folder: JobFolder, ending: Ending | None, entry: queue.Entry | None
-) -> tuple[State, str, tuple[Finding, ...]]:
+def _ended(folder: JobFolder, ending: Ending | None, entry: queue.Entry | None) -> _Account:
     with contextlib.suppress(OSError):
         folder.key.unlink()  # tasks that were killed could not
     ending = ending or folder.read(job_folder.SIGNALLED, Ending)

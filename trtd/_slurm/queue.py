@@ -4,7 +4,7 @@ import os
 import subprocess
 from dataclasses import dataclass
 
-from trtd._findings import Finding, TrtdError
+from trtd._findings import TrtdError, refusal
 
 _SECONDS = 30
 _COLUMNS = ("JobID", "State", "UserID", "UserName", "BatchFlag", "BatchHost", "Reason")
@@ -61,10 +61,6 @@ def _run(*argv: str) -> "subprocess.CompletedProcess[str]":
 
 
 def _unavailable(program: str, complaint: str) -> TrtdError:
-    return TrtdError(
-        Finding(
-            cause="slurm-unavailable",
-            message=f"Slurm cannot be asked with {program}: {complaint.strip().rstrip('.')}.",
-            remedy="Run this where Slurm's commands work, such as on the login node.",
-        )
-    )
+    message = f"Slurm cannot be asked with {program}: {complaint.strip().rstrip('.')}."
+    remedy = "Run this where Slurm's commands work, such as on the login node."
+    return refusal("slurm-unavailable", message, remedy)

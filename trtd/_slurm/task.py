@@ -17,7 +17,7 @@ import msgspec
 
 from trtd._daemon import log
 from trtd._daemon.protocol import Status
-from trtd._findings import Finding, TrtdError, errors
+from trtd._findings import Finding, TrtdError, errors, refusal
 from trtd._gang import view
 from trtd._gang.config import SETTLE_TIME
 from trtd._host import folders
@@ -27,15 +27,15 @@ from trtd._launch import keeper
 from trtd._slurm import folder as job_folder
 from trtd._slurm import meeting, policy, release
 from trtd._slurm.allocation import Allocation
-from trtd._slurm.folder import Ending, JobFolder, Pulse
-from trtd._slurm.member import LOG_FILE, Exit, Member
+from trtd._slurm.folder import Ending, JobFolder
+from trtd._slurm.member import LOG_FILE, Member
+from trtd._slurm.patience import Patience
 from trtd._spec.hostlist import fold
 from trtd._words import one_line
 
 T = TypeVar("T")
 _EXIT_STATUS = {"stopped": 0, "failed": 1, "refused": os.EX_CONFIG}
 _POLL_SECONDS = 0.5
-_PULSES_PER_WAIT = 10
 _FOLDER_SECONDS = 5.0
 
 
@@ -54,7 +54,7 @@ class _Task:
         self._leaves_alone = False
         self._status: Status | None = None
         self._announced: view.Endpoints | None = None
-        self._stuck_for = 0.0
+        self._key: bytes | None = None
         self._has_served = False
         self._own_findings: tuple[Finding, ...] = ()  # why this node stays out
 
@@ -64,7 +64,7 @@ class _Task:
         for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
             loop.add_signal_handler(number, self._leave, number.name)
         keeper.adopt_orphans()
-        self._tasks.start(self._watch_for_the_end())
+        self._tasks.start(self._watch_the_folder())
         serving = self._tasks.start(self._serve())
         await self._stop.wait()
         ending, is_first = await self._conclude()
@@ -90,14 +90,15 @@ class _Task:
             agreeing.cancel()
             return
         agreement = await agreeing
+        self._key = agreement.key
         job, nodes = self._allocation.job, self._allocation.nodes
         if self._node == nodes[0]:
             log.logger.info(
                 f"Job {job} runs {agreement.spec.name} on {fold(nodes)}. See it with "
                 f"`trtctl status --job {job}`. Its files are in {self._folder.path}."
             )
-        self._tasks.start(self._keep_time(agreement))
-        await self._supervise(Member(agreement.spec, self._allocation, self._on_status), agreement)
+        self._tasks.start(self._keep_time(agreement.spec.timeouts.wait))
+        await self._supervise(Member(agreement.spec, self._allocation, self._on_status))
         await stopping  # the ports stay reserved
 
     def _agree(self) -> meeting.Agreement:
@@ -107,16 +108,14 @@ class _Task:
             return meeting.agree(self._allocation, self._folder, self._spec_path)
         except UnicodeEncodeError as error:
             message, remedy = "The spec's path is not UTF-8.", "Move it to another folder."
-            raise TrtdError(
-                Finding(cause="spec-invalid", message=message, remedy=remedy)
-            ) from error
+            raise refusal("spec-invalid", message, remedy) from error
         except OSError as error:
             raise TrtdError(_unwritable(self._folder, self._node, error)) from error
 
-    async def _supervise(self, member: Member, agreement: meeting.Agreement) -> None:
+    async def _supervise(self, member: Member) -> None:
         deaths = 0
         while not self._stop.is_set():
-            await _in_folder(lambda: self._restore_key(agreement.key))
+            await _in_folder(self._look_in_folder)
             started = time.monotonic()
             ended, self._status = await member.live(self._stop), None
             deaths = deaths + 1 if time.monotonic() - started < SETTLE_TIME else 1
@@ -132,7 +131,7 @@ class _Task:
             with contextlib.suppress(asyncio.TimeoutError):
                 await asyncio.wait_for(self._stop.wait(), policy.pause(deaths))
                 return
-            death = _death(self._node, ended, member.folder / LOG_FILE, step, deaths)
+            death = _death(self._node, ended.how, member.folder / LOG_FILE, step, deaths)
             log.finding(death)
             if step is policy.Next.STAY_OUT:
                 self._own_findings = (*findings, death)
@@ -141,8 +140,6 @@ class _Task:
     def _on_status(self, status: Status) -> None:
         self._status = status
         self._has_served |= status.state == "serving"
-        if not policy.is_stuck(status):
-            self._stuck_for = 0.0
         if status.head != self._node or status.state in _EXIT_STATUS:
             return
         if self._stop.is_set():  # that the other nodes go is no news
@@ -152,50 +149,40 @@ class _Task:
             at = self._announced = status.endpoints
             log.logger.info(f"Endpoints: http://{at.http}, gRPC {at.grpc}, metrics {at.metrics}")
 
-    async def _watch_for_the_end(self) -> None:
+    async def _watch_the_folder(self) -> None:
         while not self._stop.is_set():
-            if ending := await in_thread(lambda: self._folder.read(job_folder.ENDING, Ending)):
+            if ending := await in_thread(self._look_in_folder):
                 self._ending = self._ending or ending
                 self._stop.set()
             await asyncio.sleep(_POLL_SECONDS)
 
-    async def _keep_time(self, agreement: meeting.Agreement) -> None:
-        """A node that has died never comes back into the job, so no wait may be endless."""
-        patience, last = agreement.spec.timeouts.wait, None
-        while self._stuck_for < patience:
+    def _look_in_folder(self) -> Ending | None:
+        """Each task removes the key as it ends, not knowing if it is the last. This restores it."""
+        folder = self._folder
+        with contextlib.suppress(OSError):
+            names = folder.names()
+            if job_folder.ENDING in names:
+                return folder.read(job_folder.ENDING, Ending)
+            if self._key and folder.key.name not in names and not self._stop.is_set():
+                folder.publish(folder.key.name, self._key)
+        return None
+
+    async def _keep_time(self, seconds: float) -> None:
+        patience, elapsed = Patience(self._folder, self._node, seconds), 0.0
+        while await in_thread(partial(patience.lasts, self._status, elapsed)):
             before = time.monotonic()
             await asyncio.sleep(_POLL_SECONDS)
-            self._stuck_for += policy.counted(time.monotonic() - before)
-            if not self._stop.is_set():
-                pulse = await in_thread(partial(self._exchange_pulse, agreement, last))
-                if pulse != last:
-                    self._stuck_for, last = 0.0, pulse
+            elapsed = time.monotonic() - before
         status = self._status
         seen = (*self._own_findings, *(status.findings if status else ()))
         finding = Finding(
             cause="job-wait-timeout",
-            message=f"The job could launch nothing for {patience:g} s. "
+            message=f"The job could launch nothing for {seconds:g} s. "
             + (status.summary if status else f"No trtd runs on {self._node}."),
             remedy="Mend that and submit it again, with a node more as a spare, or with a longer "
             "`wait_timeout`.",
         )
         self._end("failed", "It has waited too long.", *errors(seen), finding)
-
-    def _exchange_pulse(self, agreement: meeting.Agreement, last: Pulse | None) -> Pulse | None:
-        status, now = self._status, time.time()
-        interval = agreement.spec.timeouts.wait / _PULSES_PER_WAIT
-        is_due = last is None or last.head != self._node or abs(now - last.at) >= interval
-        with contextlib.suppress(OSError):
-            self._restore_key(agreement.key)
-            if status and status.head == self._node and not policy.is_stuck(status) and is_due:
-                pulse = Pulse(version=1, head=self._node, at=now)
-                self._folder.publish(job_folder.PULSE, pulse, replace=True)
-        return self._folder.read(job_folder.PULSE, Pulse) or last
-
-    def _restore_key(self, key: bytes) -> None:
-        """Each task removes it as it ends, since none can know that it is the last."""
-        if self._folder.key.name not in self._folder.names() and not self._stop.is_set():
-            self._folder.publish(self._folder.key.name, key)
 
     def _leave(self, signal_name: str) -> None:
         """scancel signals every task. A node that shuts down signals only its own."""
@@ -236,13 +223,7 @@ async def _in_folder(work: Callable[[], T]) -> T | None:
     return None
 
 
-def _death(node: str, ended: Exit, log_file: Path, step: policy.Next, deaths: int) -> Finding:
-    if ended.was_frozen:
-        how = "was frozen, and has been killed"
-    elif ended.code < 0:
-        how = f"was killed by signal {-ended.code}"
-    else:
-        how = f"exited with status {ended.code}"
+def _death(node: str, how: str, log_file: Path, step: policy.Next, deaths: int) -> Finding:
     restarts = step is policy.Next.RESTART
     times = f", {deaths} times in a row" if deaths > 1 else ""
     outcome = "It starts again" if restarts else "The job goes on without this node, if it can"
