@@ -42,14 +42,21 @@ done
 
 case $TRTD_IMAGE in
     *.sif) set -- apptainer exec --nv --bind="$mounts" "$TRTD_IMAGE" ;;
-    *) set -- --container-image="$TRTD_IMAGE" --container-mounts="$mounts" \
-        --container-mount-home --no-container-remap-root ;;
+    *)
+        case $mounts in
+            *[[:space:]]*) wrong "pyxis cannot mount a folder with a space in its path: $mounts" ;;
+        esac
+        # pyxis would ask a registry for a file's bare name.
+        if [ -f "$PWD/$TRTD_IMAGE" ]; then TRTD_IMAGE=$PWD/$TRTD_IMAGE; fi
+        set -- --container-image="$TRTD_IMAGE" --container-mounts="$mounts" \
+            --container-mount-home --no-container-remap-root
+        ;;
 esac
 
 # After scancel, wait for the tasks to let requests finish.
 trap : TERM
 
-# One task a node.
+# One task a node. Its ranks share its CPUs, so Slurm must not bind it to a single one.
 srun --nodes="$SLURM_JOB_NUM_NODES" --ntasks="$SLURM_JOB_NUM_NODES" --ntasks-per-node=1 \
-    --no-kill --kill-on-bad-exit=0 --wait=0 --mpi=none --export=ALL \
+    --no-kill --kill-on-bad-exit=0 --wait=0 --mpi=none --cpu-bind=none --export=ALL \
     "$@" /usr/local/bin/trtd job -- "$spec_folder/${spec##*/}"

@@ -27,7 +27,7 @@ fi
 # After scancel, wait for the tasks to let requests finish.
 trap : TERM
 
-# One task a node. A container's flags or command go before "$trtd".
+# One task a node. Its ranks share its CPUs, so Slurm must not bind it to a single one.
 srun --nodes="$SLURM_JOB_NUM_NODES" --ntasks="$SLURM_JOB_NUM_NODES" --ntasks-per-node=1 \
-    --no-kill --kill-on-bad-exit=0 --wait=0 --mpi=none --export=ALL \
+    --no-kill --kill-on-bad-exit=0 --wait=0 --mpi=none --cpu-bind=none --export=ALL \
     "$trtd" job -- "$spec"

@@ -69,7 +69,7 @@ def make_spec(folder):
 
 
 def test_pyxis_gets_the_models_the_spec_and_the_jobs_folder(run_script, tmp_path):
-    spec, jobs = make_spec(tmp_path / "it's $5 100%"), tmp_path / ".local/state/trtd-jobs"
+    spec, jobs = make_spec(tmp_path / "it's-$5-100%"), tmp_path / ".local/state/trtd-jobs"
     done = run_script(spec.relative_to(tmp_path), TRTD_IMAGE="/my images/trtd.sqsh")
     assert after_sruns_own_flags(done) == [
         "--container-image=/my images/trtd.sqsh",
@@ -79,8 +79,17 @@ def test_pyxis_gets_the_models_the_spec_and_the_jobs_folder(run_script, tmp_path
     assert jobs.stat().st_mode & 0o777 == 0o700
 
 
+@pytest.mark.parametrize(
+    ("image", "given"), [("trtd.sqsh", "{}/trtd.sqsh"), ("trtd:25.06", "trtd:25.06")]
+)
+def test_pyxis_gets_a_file_by_its_full_path(run_script, tmp_path, image, given):
+    (tmp_path / "trtd.sqsh").touch()
+    done = run_script(make_spec(tmp_path / "specs"), TRTD_IMAGE=image)
+    assert after_sruns_own_flags(done)[0] == f"--container-image={given.format(tmp_path)}"
+
+
 def test_apptainer_runs_a_sif_with_the_mounts_that_are_chosen(run_script, tmp_path):
-    spec, jobs = make_spec(tmp_path / "specs"), tmp_path / "jobs"
+    spec, jobs = make_spec(tmp_path / "my specs"), tmp_path / "jobs"
     done = run_script(
         TRTD_SPEC=str(spec), TRTD_IMAGE="trtd.sif", TRTD_MOUNTS="", TRTD_JOBS_DIR="jobs"
     )
@@ -98,10 +107,12 @@ def test_apptainer_runs_a_sif_with_the_mounts_that_are_chosen(run_script, tmp_pa
         (("a,b/my model.toml",), "", "Name the image in TRTD_IMAGE"),
         (("absent.toml",), "trtd.sif", "There is no file absent.toml"),
         (("a,b/my model.toml",), "trtd.sif", ".*/a,b cannot be mounted"),
+        (("a b/my model.toml",), "trtd.sqsh", "pyxis cannot mount a folder with a space"),
     ],
 )
 def test_a_wrong_call_says_what_to_do(run_script, tmp_path, arguments, image, complaint):
     make_spec(tmp_path / "a,b")
+    make_spec(tmp_path / "a b")
     done = run_script(*arguments, TRTD_IMAGE=image)
     assert done.returncode == 2
     assert re.search(rf"(?m)^(?!\+){complaint}", done.stderr)

@@ -1,8 +1,11 @@
 """The parts of a job that need no Slurm: its variables, the meeting, and the task's rules."""
 
+import asyncio
+import errno
 import os
 import socket
 import subprocess
+import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -15,6 +18,8 @@ from trtd._gang.view import MemberView, RankView, View
 from trtd._slurm import meeting, policy
 from trtd._slurm.allocation import Allocation
 from trtd._slurm.folder import ABLE, JobFolder
+from trtd._slurm.member import Member
+from trtd._slurm.patience import Patience
 from trtd._slurm.policy import Next
 
 SCRIPT = Path(__file__).parents[2] / "slurm/serve.sbatch"
@@ -53,6 +58,11 @@ def refusal(function, *arguments, **options):
     return finding
 
 
+def stand_in(folder, program, line):
+    (folder / program).write_text(f"#!/bin/sh\n{line}\n")
+    (folder / program).chmod(0o755)
+
+
 def test_the_nodes_keep_slurms_order_and_each_attempt_has_its_own_name():
     first = Allocation.of(STEP)
     assert (first.job, first.nodes, first.node) == (7, ("gpu09", "gpu10", "big1"), "gpu10")
@@ -83,6 +93,24 @@ def test_the_script_says_what_to_pass(arguments):
     env = {"PATH": os.defpath}
     done = subprocess.run([SCRIPT, *arguments], env=env, capture_output=True, check=False)
     assert (done.returncode, b"TRTD_SPEC" in done.stderr) == (2, True)
+
+
+def test_the_script_keeps_slurm_from_binding_a_nodes_ranks_to_one_cpu(tmp_path):
+    stand_in(tmp_path, "srun", 'printf "%s\\n" "$@"')
+    env = {"PATH": str(tmp_path), "SLURM_JOB_NUM_NODES": "2"}
+    words = subprocess.check_output([SCRIPT, "my $spec.toml"], env=env, text=True).splitlines()
+    assert "--cpu-bind=none" in words
+    assert words[-4:] == ["trtd", "job", "--", "my $spec.toml"]
+
+
+@pytest.mark.parametrize(
+    ("state", "said"), [("PENDING", "queue: Priority"), ("RUNNING", "not started trtd yet")]
+)
+def test_an_acceptance_run_says_that_its_job_has_not_started(tmp_path, monkeypatch, state, said):
+    stand_in(tmp_path, "squeue", f"echo '7|{state}|{os.geteuid()}|me|1|n/a|Priority|'")
+    monkeypatch.setenv("PATH", str(tmp_path))
+    done = trtctl(tmp_path, "accept", "--job=7")
+    assert (done.returncode, said in done.stderr, "trtctl wait" in done.stderr) == (1, True, True)
 
 
 def test_jobs_that_start_together_and_prefer_the_same_ports_get_different_ones(agree, monkeypatch):
@@ -151,6 +179,35 @@ def test_what_follows_a_daemons_end(state, cause, deaths, has_served, step):
 def test_which_waits_count_against_the_job(state, role, is_stuck):
     members, ranks = (MemberView(host="b", role=role),), (RankView(rank=1, host="b", pid=None),)
     assert policy.is_stuck(View(state=state, summary="", members=members, ranks=ranks)) is is_stuck
+
+
+def test_a_node_that_is_cut_off_waits_for_as_long_as_a_head_has_ranks(tmp_path):
+    head, cut_off = (Patience(JobFolder(tmp_path), node, seconds=20) for node in "ab")
+    serving, waiting = (View(state=each, summary="", head="a") for each in ("serving", "waiting"))
+    for _ in range(50):
+        assert head.lasts(serving, 1)
+        assert cut_off.lasts(None, 1)
+    assert [head.lasts(waiting, 1) for _ in range(21)] == [True] * 20 + [False]
+    assert not all(cut_off.lasts(None, 1) for _ in range(20))
+
+
+def test_a_wait_starts_anew_after_a_launch_and_a_suspension_does_not_count(tmp_path):
+    patience = Patience(JobFolder(tmp_path), "b", seconds=10)
+    for _ in range(3):
+        assert all(patience.lasts(None, seconds) for seconds in (3, 3600, 3))
+        assert patience.lasts(View(state="loading", summary="", head="a"), 1)
+    assert list(tmp_path.iterdir()) == []  # only a head has a pulse
+
+
+def test_a_full_disk_is_the_end_of_one_daemon_and_not_of_the_job(agree, monkeypatch):
+    def full(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    allocation = Allocation(job=1, attempt="", nodes=("a",), node="a", has_gpus=True)
+    member = Member(agree(1).spec, allocation, print)
+    monkeypatch.setattr(tempfile, "mkdtemp", full)
+    ended = asyncio.run(member.live(asyncio.Event()))
+    assert (ended.record, "No space left" in ended.how) == (None, True)
 
 
 def test_a_spec_without_hosts_has_a_plan_and_passes_the_check_and_is_no_member(tmp_path):
