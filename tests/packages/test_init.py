@@ -1,6 +1,7 @@
 """`trtctl init`."""
 
 import json
+import os
 import re
 import shlex
 import socket
@@ -122,6 +123,19 @@ def test_a_file_is_replaced_only_by_force(tmp_path, here):
     assert path.read_text() == "# mine"
     assert init(repository, "--force").exit_code == 0
     assert read_spec(path).model_repository == repository
+
+
+@pytest.mark.parametrize(("folder", "mode"), [("etc", 0o644), ("here", 0o600)])
+def test_a_units_spec_is_readable_whatever_the_umask(tmp_path, monkeypatch, folder, mode):
+    repository, path = engine_repository(tmp_path, tp=2), tmp_path / folder / "m.toml"
+    (tmp_path / "etc").mkdir()
+    monkeypatch.setattr("trtd._cli.init.SPEC_FOLDER", tmp_path / "etc")
+    before = os.umask(0o077)
+    try:
+        init(repository, path)
+    finally:
+        os.umask(before)
+    assert path.stat().st_mode & 0o777 == mode
 
 
 def test_a_spec_that_cannot_be_written_is_named(tmp_path, here):

@@ -33,7 +33,8 @@ _WORD_FOR_KEY = {
 _KEY = re.compile(r"(?:`(world_size|mpi_model)`|(model_repository))(?: in the spec)?")
 _COMMENTS = {
     "model_repository": "At the same path on every host.",
-    "hosts": 'A list, or folded as in "gpu[01-05]". Hosts that the model does not need are spares.',
+    "hosts": 'A list, or folded as in "gpu[01-05]". Hosts that the model does not need are spares.'
+    "\n# For Slurm, remove it: `trtctl plan` then sizes the allocation.",
     "world_size": "The number of ranks.",
     "mpi_model": "The model that every rank loads. The others run on rank 0 only.",
 }

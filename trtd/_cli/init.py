@@ -1,5 +1,6 @@
 """`trtctl init`."""
 
+import os
 import shlex
 import socket
 import sys
@@ -8,7 +9,7 @@ import click
 
 from trtd._cli import output
 from trtd._findings import errors
-from trtd._spec.locate import SPEC_FOLDER, locate
+from trtd._spec.locate import SPEC_FOLDER, absolute, locate
 
 
 @click.command()
@@ -49,6 +50,9 @@ def init(
         "mpi_model": mpi_model,
     }
     draft = drafting.draft(path, {key: each for key, each in values.items() if each is not None})
+    is_for_unit = path == absolute(SPEC_FOLDER / f"{path.stem}.toml")
+    if is_for_unit:
+        os.umask(0o022)  # the user trtd must read it, and a spec holds no secret
     drafting.write(path, draft.text, replace=force)
     findings = checking.check(str(path), offline=True, deep=False, host=None).findings
     if as_json:
@@ -57,7 +61,7 @@ def init(
     else:
         output.print_lines([*draft.found, *output.finding_lines(findings)])
         output.say(f"Wrote {path}, for the hosts {values['hosts']}.")
-        short = path.stem if path.parent == SPEC_FOLDER else str(path)
+        short = path.stem if is_for_unit else str(path)
         step = "Mend the errors, then" if errors(findings) else "Next, on one of them"
         output.say(f"{step}: trtctl check {shlex.quote(short)}")
     sys.exit(1 if errors(findings) else 0)
