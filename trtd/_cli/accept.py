@@ -6,6 +6,7 @@ from pathlib import Path
 import click
 
 from trtd._cli import daemons, output
+from trtd._cli.interruption import Interruption
 from trtd._cli.status import timeout_option
 
 
@@ -32,17 +33,18 @@ def accept(spec: daemons.Target, kill_rank: int | None, path: Path, timeout: flo
     It runs every check, waits until the model serves, tries MPI between the hosts, and asks for
     tokens. Without --kill-rank it disturbs nothing. It exits 1 unless every step passes.
     """
-    import msgspec
+    from trtd._cli import acceptance, acceptance_report
 
-    from trtd._cli.acceptance import Run
-
-    run = Run(spec, timeout)
-    with path.open("a") as file:  # first, so that a wrong path costs no run
+    run, steps, passed = acceptance.Run(spec, timeout), [], False
+    path.open("a").close()  # first, so that a wrong path costs no run
+    Interruption()
+    try:
         for step in run.steps(kill_rank):
+            steps.append(step)
             output.say(f"{'passed' if step.passed else 'FAILED'}  {step.name}: {step.summary}")
             output.print_findings(each for each in step.findings if each.severity != "note")
-        report = run.report()
-        file.truncate(0)
-        file.write(msgspec.json.format(msgspec.json.encode(report)).decode() + "\n")
-    output.say(f"The report is in {path}. It has host names and paths, but no key, secret or log.")
-    sys.exit(0 if report.passed else 1)
+        passed = all(step.passed for step in steps)
+    finally:  # a run that hangs until Ctrl-C is the one most worth a report
+        acceptance_report.write(path, run, steps, passed=passed)
+        output.say(f"The report is in {path}. It has hosts and paths, but no key, secret or log.")
+    sys.exit(0 if passed else 1)
