@@ -5,7 +5,7 @@ from tritonclient.grpc.model_config_pb2 import DataType
 
 from tests.model.support import checked, kinds, parsed, pbtxt_of, spec_for
 from tests.repositories import OTHER_MODEL, add_model, engine_repository, other_repository
-from trtd._health.probe import _input
+from trtd._health.probe import request
 from trtd._model.facts import Shape
 from trtd._model.overlay import write_overlay
 from trtd._model.repository import model_of
@@ -102,8 +102,7 @@ def test_a_probe_that_cannot_be_sent_is_refused_at_its_line(tmp_path, declaratio
 @pytest.mark.parametrize("datatype", DataType.keys()[1:])
 def test_a_guess_of_any_type_can_be_sent(tmp_path, datatype):
     repository = with_input(tmp_path, f"{datatype} dims: [ 2 ]")
-    (tensor,) = model_of(spec_for(repository, "world_size = 1")).probe.inputs
-    assert _input(tensor).shape() == [2]
+    assert b"numbers" in request(model_of(spec_for(repository, "world_size = 1")).probe)
 
 
 def test_usual_names_need_no_probe_and_others_get_a_guess(tmp_path):

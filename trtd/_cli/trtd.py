@@ -1,6 +1,7 @@
 """The `trtd` command."""
 
 import os
+import sys
 
 import click
 
@@ -32,6 +33,7 @@ def run(spec: str, host: str | None, log_format: str) -> None:
     """
     import asyncio
 
+    _do_without_rich()
     from trtd._daemon import log
     from trtd._daemon import run as daemon
     from trtd._spec.locate import locate
@@ -61,6 +63,11 @@ def job(spec: str) -> None:
     with log.configured(as_json=os.environ.get("TRTD_LOG_FORMAT") == "json"):
         status = asyncio.run(task.run(locate(spec), allocation))
     os._exit(status)
+
+
+def _do_without_rich() -> None:
+    """structlog would import it, at 50 ms and 4 MB, for tracebacks in colour."""
+    sys.modules["rich"] = None  # type: ignore[assignment]
 
 
 if __name__ == "__main__":

@@ -73,7 +73,7 @@ class Desk:
                 raise OSError
             return await self._ask(host, request, _PEER_SECONDS, trusted=trusted)
         except OSError as error:
-            remedy = "Start it there. If it runs, check the network, or run this on that host."
+            remedy = "See `trtctl status`. If it runs, check the network, or run this on that host."
             raise refusal("host-absent", "Its trtd does not answer.", remedy, host) from error
 
     async def _ask(

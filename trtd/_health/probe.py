@@ -1,16 +1,16 @@
 """Asks a model for one token, over a gRPC stream, which serves decoupled models too."""
 
-from collections.abc import AsyncIterator
-from typing import Any
+import math
+import struct
 
 import grpc
-import numpy as np
-import tritonclient.grpc.aio as triton
-from tritonclient.utils import InferenceServerException, triton_to_np_dtype
 
 from trtd._health.errors import ProbeError
+from trtd._model import schema
 from trtd._model.facts import Probe, Tensor
 
+_SERVICE = schema.service()
+_METHOD = "/inference.GRPCInferenceService/ModelStreamInfer"
 _CHANNEL = [
     ("grpc.enable_http_proxy", 0),
     ("grpc.initial_reconnect_backoff_ms", 100),
@@ -18,41 +18,57 @@ _CHANNEL = [
     ("grpc.max_reconnect_backoff_ms", 1000),
     ("grpc.use_local_subchannel_pool", 1),  # or an old generation's back-off would carry over
 ]
+_FORMATS = {
+    "BOOL": "?", "INT8": "b", "INT16": "h", "INT32": "i", "INT64": "q",
+    "UINT8": "B", "UINT16": "H", "UINT32": "I", "UINT64": "Q",
+    "FP16": "e", "FP32": "f", "FP64": "d", "BF16": "f",
+}  # fmt: skip
 
 
 class Prober:
     def __init__(self, address: str, port: int, probe: Probe) -> None:
-        self._probe = probe
-        self._client = triton.InferenceServerClient(f"{address}:{port}", channel_args=_CHANNEL)
+        self._output = probe.output
+        self._request = request(probe)
+        self._channel = grpc.aio.insecure_channel(f"{address}:{port}", _CHANNEL)
+        # To the server, one request and then its end is a stream like any other.
+        self._infer = self._channel.unary_stream(
+            _METHOD, response_deserializer=_SERVICE.ModelStreamInferResponse.FromString
+        )
 
     async def ask(self) -> None:
         """Returns once a token has come, however long that takes."""
-        responses = self._client.stream_infer(self._request())
+        responses = self._infer(self._request)
         answered = False
         try:
-            async for result, error in responses:
-                if error:
-                    raise ProbeError(error.message())
-                answered |= result.get_output(self._probe.output) is not None
-        except InferenceServerException as error:
-            raise ProbeError(error.message()) from error
-        except grpc.RpcError as error:  # the client lets a lost connection through as it is
+            async for response in responses:
+                if response.error_message:
+                    raise ProbeError(response.error_message)
+                answered |= any(o.name == self._output for o in response.infer_response.outputs)
+        except grpc.RpcError as error:
             raise ProbeError(error.details() or str(error.code())) from error
         finally:
             responses.cancel()
         if not answered:
-            raise ProbeError(f"The answer has no {self._probe.output}.")
+            raise ProbeError(f"The answer has no {self._output}.")
 
     async def close(self) -> None:
-        await self._client.close()
-
-    async def _request(self) -> AsyncIterator[dict[str, Any]]:
-        inputs = [_input(tensor) for tensor in self._probe.inputs]
-        yield {"model_name": self._probe.model, "inputs": inputs}
+        await self._channel.close()
 
 
-def _input(tensor: Tensor) -> Any:  # noqa: ANN401
-    values = np.array(tensor.values, dtype=triton_to_np_dtype(tensor.datatype))
-    made = triton.InferInput(tensor.name, list(tensor.shape), tensor.datatype)
-    made.set_data_from_numpy(values.reshape(tensor.shape))
-    return made
+def request(probe: Probe) -> bytes:
+    """Triton's client would make the same, but only with NumPy."""
+    made = _SERVICE.ModelInferRequest(model_name=probe.model)
+    for tensor in probe.inputs:
+        made.inputs.add(name=tensor.name, datatype=tensor.datatype, shape=tensor.shape)
+        made.raw_input_contents.append(b"".join(_packed(tensor, each) for each in tensor.values))
+    return bytes(made.SerializeToString())
+
+
+def _packed(tensor: Tensor, value: float | str) -> bytes:
+    if isinstance(value, str):
+        return struct.pack("<I", len(data := value.encode())) + data
+    try:
+        data = struct.pack(f"<{_FORMATS[tensor.datatype]}", value)
+    except OverflowError:
+        return _packed(tensor, math.copysign(math.inf, value))
+    return data[2:] if tensor.datatype == "BF16" else data

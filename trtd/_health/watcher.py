@@ -125,7 +125,7 @@ class Watcher:
 
 
 def _prober_class() -> type["Prober"]:
-    """gRPC and NumPy are half of a member's memory, and most members never probe."""
+    """gRPC would add a fifth to a member's memory, and most members never probe."""
     from trtd._health.probe import Prober
 
     return Prober

@@ -1,21 +1,44 @@
-"""Triton's schema of config.pbtxt, from its client library.
+"""Triton's schemas of config.pbtxt and of its gRPC service, from its client library.
 
-Importing that package would load gRPC and NumPy too, which only the probe needs. They double the
-memory of a member and the time of a check. So the one generated module is loaded by itself.
+Importing that package would load gRPC and NumPy too, which double the memory of a member and the
+time of a check. So the generated modules are loaded by themselves.
 """
 
+import functools
 import importlib.util
+import sys
 from importlib.machinery import PathFinder
+from types import ModuleType
 
 import tritonclient
 
-_spec = PathFinder.find_spec("model_config_pb2", [f"{each}/grpc" for each in tritonclient.__path__])
-assert _spec
-assert _spec.loader
-_generated = importlib.util.module_from_spec(_spec)
-_spec.loader.exec_module(_generated)
+_PACKAGE = "tritonclient.grpc"
 
-DataType = _generated.DataType
-ModelConfig = _generated.ModelConfig
-ModelInput = _generated.ModelInput
-ModelInstanceGroup = _generated.ModelInstanceGroup
+
+def _load(name: str) -> ModuleType:
+    spec = PathFinder.find_spec(name, [f"{each}/grpc" for each in tritonclient.__path__])
+    assert spec
+    assert spec.loader
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+_config = _load("model_config_pb2")
+DataType = _config.DataType
+ModelConfig = _config.ModelConfig
+ModelInput = _config.ModelInput
+ModelInstanceGroup = _config.ModelInstanceGroup
+
+
+@functools.cache
+def service() -> ModuleType:
+    """It imports the other schema from the package, so an empty one stands in for a moment."""
+    empty = ModuleType(_PACKAGE)
+    vars(empty)["model_config_pb2"] = _config
+    in_place = sys.modules.setdefault(_PACKAGE, empty)
+    try:
+        return _load("service_pb2")
+    finally:
+        if in_place is empty:
+            del sys.modules[_PACKAGE]
