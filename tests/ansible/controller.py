@@ -78,7 +78,7 @@ class Controller:
             **shell.ENVIRONMENT,
             "ANSIBLE_CONFIG": str(PLAYBOOKS / "ansible.cfg"),
             "ANSIBLE_HOME": str(self._home),
-            "ANSIBLE_SSH_CONTROL_PATH": "/run/ssh-%%h",  # short enough for a socket
+            "ANSIBLE_SSH_CONTROL_PATH": "/run/ssh-%%h-%%p",  # short enough for a socket
         }
         command = [program, "--inventory", inventory, PLAYBOOKS / playbook, *options]
         # Into a file, since ssh's lasting connections would keep a pipe open.

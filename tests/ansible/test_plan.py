@@ -8,7 +8,7 @@ from tests.ansible.plugins import filters
 
 OLD, NEW = "/opt/trtd/versions/old", "/opt/trtd/versions/new"
 SPEC = 'hosts = ["a", "b", "c"]\n'
-STOPPED = {"state": "inactive", "command": "", "invocation": ""}
+STOPPED = {"state": "stopped", "command": "", "invocation": ""}
 ABSENT = STOPPED | {"enabled": False, "spec": "", "key": "", "key_is_private": False}
 
 
@@ -16,14 +16,14 @@ def links(env):
     return [f"{env}/bin/trtd", f"{env}/bin/trtctl"]
 
 
-def record(state="active", spec=SPEC):
+def record(state="ready", spec=SPEC):
     return {"state": state, "invocation": "1", "links": [], "spec": spec}
 
 
 def host(*, upgrading=False, **member):
     """One that serves from NEW, unless the arguments say otherwise."""
     serving = {
-        "state": "active",
+        "state": "ready",
         "enabled": True,
         "invocation": "1",
         "command": f"{NEW}/bin/trtd",
@@ -54,13 +54,14 @@ def plan(*, members="abc", text=SPEC, has_key=True, **hosts):
     return filters.plan(hosts, wanted, {"env": NEW, "name": "new"})
 
 
+def having(planned, step):
+    return "".join(name for name in "abc" if filters.steps(planned["changes"], name)[step])
+
+
 def steps(planned):
-    """The hosts of each step that has any."""
-    hosts = {}
-    for name, work in planned["hosts"].items():
-        for step in (step for step, items in work["steps"].items() if items):
-            hosts[step] = hosts.get(step, "") + name
-    return hosts
+    """The hosts of each step that touches a daemon, and has any."""
+    names = ("stop", "start", "reload", "watch", "join")
+    return {step: hosts for step in names if (hosts := having(planned, step))}
 
 
 def everywhere(**member):
@@ -69,13 +70,13 @@ def everywhere(**member):
 
 def test_a_first_host_that_returns_with_an_old_key_gets_the_key_of_the_others():
     planned = plan(a=host(key="stale"))
-    assert planned["hosts"]["a"]["take_keys"] == [{"name": "chat", "giver": "b"}]
+    assert (having(planned, "give_key"), having(planned, "take_key")) == ("b", "a")
     assert steps(planned) == {"stop": "a", "start": "a", "watch": "b", "join": "a"}
 
 
 def test_the_key_of_a_ready_member_beats_that_of_more_stopped_ones():
     planned = plan(a=host(key="stale", **STOPPED), b=host(key="stale", **STOPPED))
-    assert planned["hosts"]["c"]["give_keys"] == ["chat"]
+    assert having(planned, "give_key") == "c"
 
 
 def test_a_key_of_ones_own_is_left_alone():
@@ -100,7 +101,7 @@ def test_new_ports_restart_the_gang(member):
 
 
 def test_a_gang_that_has_never_been_ready_restarts_only_for_a_change():
-    hosts = everywhere(state="activating")
+    hosts = everywhere(state="starting")
     assert steps(plan(**hosts)) == {}
     assert steps(plan(text="mended", **hosts))["stop"] == "abc"
 
@@ -108,7 +109,20 @@ def test_a_gang_that_has_never_been_ready_restarts_only_for_a_change():
 def test_no_hosts_remove_the_deployment():
     planned = plan(members="")
     assert steps(planned) == {"stop": "abc"}
-    assert [work["leave"] for work in planned["hosts"].values()] == [["chat"]] * 3
+    assert having(planned, "leave") == having(planned, "disable") == "abc"
+
+
+def test_the_gpus_are_counted_before_a_host_stops_unless_another_takes_its_place():
+    shorter = {"members": "bc", "text": "shorter"}
+    assert having(plan(**shorter), "count_gpus") == "b"
+    assert having(plan(**shorter, c=host(**ABSENT)), "count_gpus") == ""
+
+
+def test_a_check_does_not_mind_the_ports_of_a_deployment_that_leaves():
+    new = {"check": ["a"], "start": ["a"]}
+    assert filters.steps({"new": new}, "a")["offline"] == []
+    old = {"stop": ["a"], "leave": ["a"]}
+    assert filters.steps({"new": new, "old": old}, "a")["offline"] == ["new"]
 
 
 def test_a_deployment_wholly_outside_the_limit_is_left_alone():
@@ -122,7 +136,8 @@ def test_a_host_is_not_removed_behind_the_back_of_the_others():
 
 
 def retreat(planned, stage, **hosts):
-    return filters.retreat(hosts, planned, [{"name": "chat", "host": "a", "stage": stage}])
+    failure = {"name": "chat", "host": "a", "stage": stage}
+    return filters.retreat(hosts, planned["changes"], [failure], "new")
 
 
 def test_a_host_that_was_stopped_for_a_refused_list_comes_back():
@@ -130,25 +145,24 @@ def test_a_host_that_was_stopped_for_a_refused_list_comes_back():
     hosts = everywhere(before=record()) | {"c": host(before=record(), **STOPPED)}
     back = retreat(planned, "refused", **hosts)
     assert steps(back) == {"start": "c", "watch": "a", "join": "c"}
-    assert back["undone"] == ["chat"]
+    assert having(back, "record") == "abc"
 
 
 def test_a_host_that_does_not_join_is_stopped_and_the_old_list_is_reloaded():
     planned = plan(text="longer", c=host(**ABSENT))
-    hosts = everywhere(before=record()) | {"c": host(before=record("inactive", ""))}
+    hosts = everywhere(before=record()) | {"c": host(before=record("stopped", ""))}
     assert steps(retreat(planned, "serves", **hosts)) == {"stop": "c", "reload": "a", "watch": "a"}
 
 
 def test_an_interrupted_upgrade_can_still_be_rolled_back():
-    hosts = everywhere(upgrading=True, state="activating", invocation="2", before=record())
+    hosts = everywhere(upgrading=True, state="starting", invocation="2", before=record())
     back = retreat(plan(**hosts), "serves", **hosts)
     assert "rolled back" in back["headline"]
-    assert [work["subjects"] for work in back["hosts"].values()] == [["@version", "chat"]] * 3
+    assert (back["restores_version"], having(back, "record")) == (True, "abc")
     assert steps(back) == {"stop": "abc", "start": "abc", "watch": "a", "join": "bc"}
 
 
 def test_a_deployment_that_has_never_served_does_not_condemn_a_version():
-    hosts = everywhere(upgrading=True, state="activating", before=record("inactive", ""))
+    hosts = everywhere(upgrading=True, state="starting", before=record("stopped", ""))
     back = retreat(plan(**everywhere(**ABSENT)), "serves", **hosts)
-    assert (back["undone"], steps(back)) == ([], {})
-    assert not any(work["subjects"] for work in back["hosts"].values())
+    assert (back["restores_version"], back["changes"]) == (False, {})

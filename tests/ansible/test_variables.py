@@ -58,6 +58,8 @@ def test_the_order_of_the_variables_is_no_change():
         ({"name": "chat.toml"}, "A name is text of"),
         ({"name": 7}, "A name is text of"),
         ({"hosts": "gpu[01-03]"}, "`hosts` must be a list"),
+        ({"hosts": [["a", "b"]]}, "`hosts` must be a list of names"),
+        ({"spec": "model_repository=/m"}, "`spec` must be a mapping"),
         ({"hosts": ["a", "c"]}, "The inventory has no c."),
         ({"hosts": ["a", "a"]}, "names a host twice"),
         ({"spec": None}, "no `model_repository`"),
@@ -66,6 +68,7 @@ def test_the_order_of_the_variables_is_no_change():
     ],
 )
 def test_a_wrong_deployment_is_explained(keys, words):
+    filters.needs([CHAT | keys])  # the survey comes first
     [problem] = wanted(CHAT | keys)["problems"]
     assert words in problem
 

@@ -14,6 +14,7 @@ TRTCTL = "/usr/local/bin/trtctl"
 CRASHES = 2
 FAILED_LAUNCHES = 3
 SECONDS_A_LOOK = {"answers": 0, "serves": 3}
+PAUSE = 0.2
 
 
 def wait(name: str, goal: str, seconds: float) -> list[dict[str, str]]:
@@ -35,7 +36,7 @@ def wait(name: str, goal: str, seconds: float) -> list[dict[str, str]]:
             return explained(f"{failures} launches in a row have failed.", status, unit)
         if time.monotonic() > deadline:
             return explained(f"Gave up after {seconds:g} s.", status, unit)
-        time.sleep(0.2)
+        time.sleep(PAUSE)
 
 
 def look(name: str, seconds: int) -> dict[str, Any]:

@@ -21,6 +21,13 @@ SPECS = Path("/etc/trtd")
 UNIT = Path("/etc/systemd/system/trtd@.service")
 COMMANDS = ("/usr/local/bin/trtd", "/usr/local/bin/trtctl")
 UNDO_VERSION = 1
+# By systemd's ActiveState. Any other is "stopped".
+STATES = {
+    "activating": "starting",
+    "active": "ready",
+    "reloading": "ready",
+    "deactivating": "stopping",
+}
 
 
 def survey(question: dict[str, Any]) -> dict[str, Any]:
@@ -60,7 +67,7 @@ def deployment(name: str, needs: dict[str, Any], undo: Path) -> dict[str, Any]:
     key = SPECS / f"{name}.key"
     secret = text_of(key)
     return {
-        "state": unit["ActiveState"],
+        "state": STATES.get(unit["ActiveState"], "stopped"),
         "enabled": unit.get("UnitFileState") == "enabled",
         "invocation": unit.get("InvocationID", ""),
         "command": text_of(f"/proc/{unit['MainPID']}/cmdline").replace("\0", " "),
@@ -96,7 +103,7 @@ def record(path: Path) -> dict[str, Any] | None:
     files = {name: each for name, each in saved["files"].items() if each}
     spec = files.get(str(SPECS / f"{path.stem}.toml"), {}).get("content", "")
     return {
-        "state": saved["state"],
+        "state": STATES.get(saved["state"], "stopped"),
         "invocation": saved["invocation"],
         "links": [files[name]["link"] for name in COMMANDS if "link" in files.get(name, {})],
         "spec": base64.b64decode(spec).decode(errors="replace"),

@@ -15,7 +15,7 @@ def failures(registered: Mapping[str, Any], stage: str) -> list[dict[str, Any]]:
     """`registered` holds each host's result of a command, or of a loop over deployments."""
     return [
         {
-            "name": result.get("item", {}).get("name", ""),
+            "name": result.get("item", ""),
             "host": host,
             "stage": "refused" if _printed(result).get("result") == "refused" else stage,
             "why": why,
@@ -47,10 +47,9 @@ def _sentence(finding: Mapping[str, str]) -> str:
     return " ".join(filter(None, (cause, where, finding["message"], finding.get("remedy"))))
 
 
-def without(items: Failures, failed: Failures) -> list[Mapping[str, Any]]:
-    """The items of the deployments that have not failed yet."""
-    names = {each["name"] for each in failed}
-    return [item for item in items if item["name"] not in names]
+def without(names: Sequence[str], failed: Failures) -> list[str]:
+    """The deployments that have not failed yet."""
+    return [name for name in names if all(each["name"] != name for each in failed)]
 
 
 def lines(failed: Failures) -> list[str]:

@@ -53,27 +53,26 @@ def _value(value: object, place: str) -> str:
 
 def needs(deployments: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
     """What the survey looks for. It is a first look: `trtctl check` has the last word."""
-    return {
-        each["name"]: _needs(each.get("spec") or {})
-        for each in deployments
-        if _is_name(each["name"])
-    }
+    named = (each for each in deployments if _is_name(each["name"]))
+    return {each["name"]: _needs(_table(each.get("spec"))) for each in named}
+
+
+def _table(value: object) -> Mapping[str, Any]:
+    """The survey comes before the refusals, so it must bear with anything."""
+    return value if isinstance(value, Mapping) else {}
 
 
 def _needs(spec: Mapping[str, Any]) -> dict[str, Any]:
-    def table(value: object) -> Mapping[str, Any]:
-        return value if isinstance(value, Mapping) else {}
-
     def place(program: str) -> str:
         return os.path.join("/etc/trtd", program) if "/" in program else program
 
-    scopes = [spec, *map(table, table(spec.get("host")).values())]
+    scopes = [spec, *map(_table, _table(spec.get("host")).values())]
     return {
         "programs": {
             key: [place(str(spec[key]))] if spec.get(key) else usual
             for key, usual in _PROGRAMS.items()
         },
-        "path": str(table(spec.get("env")).get("PATH") or _SERVICE_PATH),
+        "path": str(_table(spec.get("env")).get("PATH") or _SERVICE_PATH),
         "driver": all(scope.get("declared_gpus") is None for scope in scopes),
     }
 
@@ -91,7 +90,7 @@ def wanted(hosts: Mapping[str, Any], inventory: Sequence[str]) -> dict[str, Any]
     described: dict[str, list[Any]] = {}
     for each in wishes.values():
         for deployment in each["deployments"]:
-            described.setdefault(deployment["name"], []).append(deployment)
+            described.setdefault(str(deployment["name"]), []).append(deployment)
     deployments = {}
     for name, (first, *others) in described.items():
         faults = list(_faults(first, others, wishes, inventory))
@@ -120,10 +119,14 @@ def _faults(
     name, hosts, spec = deployment["name"], deployment["hosts"], deployment.get("spec") or {}
     if not _is_name(name):
         yield "A name is text of at most 64 letters, digits, dashes, underscores and dots."
-    if isinstance(hosts, str) or not isinstance(hosts, Sequence) or not isinstance(spec, Mapping):
-        yield "`hosts` must be a list, such as \"{{ groups['NAME'] }}\", and `spec` a mapping."
+    is_list = isinstance(hosts, Sequence) and not isinstance(hosts, str)
+    if not is_list or not all(isinstance(host, str) for host in hosts):
+        yield "`hosts` must be a list of names, such as \"{{ groups['NAME'] }}\"."
         return
-    if unknown := [str(host) for host in hosts if host not in inventory]:
+    if not isinstance(spec, Mapping):
+        yield "`spec` must be a mapping."
+        return
+    if unknown := [host for host in hosts if host not in inventory]:
         yield f"The inventory has no {', '.join(unknown)}. Use its names, and trtd_address."
     if len(set(hosts)) < len(hosts):
         yield "`hosts` names a host twice."

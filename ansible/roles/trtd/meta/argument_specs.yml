@@ -45,7 +45,7 @@ argument_specs:
         elements: str
         default: []
       trtd_wait_timeout:
-        description: Seconds that a deployment gets to serve after a start.
+        description: Seconds that a deployment gets to serve after a start. A reload gets twice that.
         type: int
         default: 1900
       trtd_new_key:

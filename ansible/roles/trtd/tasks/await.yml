@@ -1,11 +1,9 @@
 ---
 - name: Wait until trtd {{ _trtd_goal }}
   ansible.builtin.command:
-    argv: ["{{ trtd_python }}", -I, "-", "{{ item.name }}", "{{ _trtd_goal }}", "{{ _trtd_seconds | string }}"]
+    argv: ["{{ trtd_python }}", -I, "-", "{{ item }}", "{{ _trtd_goal }}", "{{ _trtd_seconds | string }}"]
     stdin: "{{ lookup('ansible.builtin.file', 'await_member.py') }}"
   loop: "{{ _trtd_awaited | trtd_without(_trtd_failures) }}"
-  loop_control:
-    label: "{{ item.name }}"
   register: _trtd_step
   changed_when: false
   failed_when: false

@@ -1,34 +1,34 @@
 ---
 - name: Leave out what was undone
   vars:
-    _trtd_undone: "{{ _trtd_retreat.undone if _trtd_has_retreated else [] }}"
+    _trtd_undone: "{{ _trtd_retreat.changes | default({}) }}"
   block:
     - name: Start the members at boot
       ansible.builtin.systemd_service:
         name: trtd@{{ item }}.service
         enabled: true
-      loop: "{{ _trtd_mine.enable | reject('in', _trtd_undone) }}"
+      loop: "{{ _trtd_steps.enable | reject('in', _trtd_undone) }}"
 
     - name: Keep the hosts that left from starting at boot
       ansible.builtin.systemd_service:
         name: trtd@{{ item }}.service
         enabled: false
-      loop: "{{ _trtd_mine.disable | reject('in', _trtd_undone) }}"
+      loop: "{{ _trtd_steps.disable | reject('in', _trtd_undone) }}"
 
     - name: Remove the spec and the key from the hosts that left
       ansible.builtin.file:
         path: /etc/trtd/{{ item | join('.') }}
         state: absent
-      loop: "{{ _trtd_mine.leave | reject('in', _trtd_undone) | product(['key', 'toml']) }}"
+      loop: "{{ _trtd_steps.leave | reject('in', _trtd_undone) | product(['key', 'toml']) }}"
 
-    - name: Remove the environments before the last, unless something runs from them
-      ansible.builtin.file:
-        path: "{{ item }}"
-        state: absent
-      loop: "{{ [] if _trtd_has_retreated else _trtd_mine.prune }}"
+- name: Remove the environments before the last, unless something runs from them
+  ansible.builtin.file:
+    path: "{{ item }}"
+    state: absent
+  loop: "{{ [] if _trtd_retreat else _trtd_mine.prune }}"
 
-    - name: Mark the work as done
-      ansible.builtin.import_tasks: undo.yml
-      vars:
-        _trtd_verb: drop
-        _trtd_subjects: "{{ _trtd_mine.subjects }}"
+- name: Mark the work as done
+  ansible.builtin.import_tasks: undo.yml
+  vars:
+    _trtd_verb: drop
+    _trtd_subjects: "{{ _trtd_version_record + _trtd_steps.record }}"

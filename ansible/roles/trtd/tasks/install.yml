@@ -3,7 +3,8 @@
   ansible.builtin.include_tasks: wheels.yml
   when: _trtd_plan.release.wheels | length > 0
 
-# --clear removes what an interrupted run left. Only the last line makes an environment count.
+# --clear removes what an interrupted run left. `trtctl files` fails on a release that brings no unit.
+# Only the last line makes an environment count.
 - name: Make the version's environment
   ansible.builtin.shell:
     cmd: |

@@ -2,26 +2,26 @@
 - name: Make a key where there is none, or a new one is asked for
   ansible.builtin.command:
     argv: ["{{ _trtd_trtctl }}", keygen, --force, "/etc/trtd/{{ item }}.key"]
-  loop: "{{ _trtd_mine.make_keys }}"
+  loop: "{{ _trtd_steps.make_key }}"
   changed_when: true
 
 - name: Read the key on a host that has it
   ansible.builtin.slurp:
     src: /etc/trtd/{{ item }}.key
-  loop: "{{ _trtd_mine.give_keys }}"
+  loop: "{{ _trtd_steps.give_key }}"
   register: _trtd_keys
   no_log: true
 
 - name: Write the key on the hosts that lack it
   ansible.builtin.copy:
-    content: "{{ (_trtd_given | selectattr('item', '==', item.name) | first).content | b64decode }}"
-    dest: /etc/trtd/{{ item.name }}.key
+    content: "{{ (_trtd_given | selectattr('item', '==', item) | first).content | b64decode }}"
+    dest: /etc/trtd/{{ item }}.key
     owner: trtd
     group: trtd
     mode: "0600"
   vars:
-    _trtd_given: "{{ hostvars[item.giver]._trtd_keys.results }}"
-  loop: "{{ _trtd_mine.take_keys }}"
+    _trtd_given: "{{ hostvars[_trtd_plan.changes[item].give_key[0]]._trtd_keys.results }}"
+  loop: "{{ _trtd_steps.take_key }}"
   diff: false
   no_log: true
 

@@ -21,7 +21,7 @@
   ansible.builtin.set_fact:
     _trtd_plan: "{{ _trtd_hosts | trtd_plan(_trtd_wanted, _trtd_release) }}"
     _trtd_failures: []
-    _trtd_has_retreated: false
+    _trtd_retreat: {}
   vars:
     _trtd_wanted: "{{ _trtd_hosts | trtd_wanted(groups['all']) }}"
     _trtd_release: "{{ trtd_source | trtd_release(_trtd_refs) | trtd_placed(trtd_install_dir, trtd_python) }}"

@@ -24,7 +24,7 @@
   ansible.builtin.import_tasks: undo.yml
   vars:
     _trtd_verb: save
-    _trtd_subjects: "{{ _trtd_mine.subjects }}"
+    _trtd_subjects: "{{ _trtd_version_record + _trtd_steps.record }}"
 
 - name: Write the specs
   ansible.builtin.import_tasks: specs.yml
@@ -33,20 +33,22 @@
   ansible.builtin.include_tasks: keys.yml
   when: _trtd_plan.shares_keys
 
-- name: Check, and put the version in place
+- name: Check before anything stops
   ansible.builtin.include_tasks: check.yml
   when: _trtd_plan.checks
 
-- name: Make the change
-  vars:
-    _trtd_steps: "{{ _trtd_mine.steps }}"
-  when: _trtd_failures | length == 0
-  block:
-    - name: Stop
-      ansible.builtin.import_tasks: stop.yml
+- name: Put the version in use
+  ansible.builtin.include_tasks: switch.yml
+  when: _trtd_plan.switches and _trtd_failures | length == 0
 
-    - name: Start, reload and wait
-      ansible.builtin.include_tasks: serve.yml
+- name: Stop what leaves or must start anew
+  ansible.builtin.import_tasks: stop.yml
+  when: _trtd_failures | length == 0
+
+# An import or a block would test this at each task, and one failure would end the others' waits.
+- name: Start, reload and wait
+  ansible.builtin.include_tasks: serve.yml
+  when: _trtd_failures | length == 0
 
 - name: Go back where it does not serve
   ansible.builtin.include_tasks: rollback.yml
@@ -58,5 +60,5 @@
 - name: Say what has failed # noqa: run-once[task]
   ansible.builtin.fail:
     msg: "{{ _trtd_retreat | trtd_report(_trtd_failures) | join('\n') }}"
-  when: _trtd_has_retreated
+  when: _trtd_retreat | length > 0
   run_once: true

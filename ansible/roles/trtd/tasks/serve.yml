@@ -2,12 +2,10 @@
 # A unit is ready only when its peers are there too, so a start that blocks would never end.
 - name: Start the members, without blocking
   ansible.builtin.systemd_service:
-    name: trtd@{{ item.name }}.service
+    name: trtd@{{ item }}.service
     state: started
     no_block: true
   loop: "{{ _trtd_steps.start }}"
-  loop_control:
-    label: "{{ item.name }}"
 
 - name: Wait until their daemons answer
   ansible.builtin.import_tasks: await.yml
@@ -18,10 +16,10 @@
 
 - name: Reload, on one host of each deployment
   ansible.builtin.command:
-    argv: [/usr/local/bin/trtctl, reload, "{{ item.name }}", --json]
+    argv: [/usr/local/bin/trtctl, reload, "{{ item }}", --json, "--timeout={{ _trtd_two_loads }}"]
+  vars:
+    _trtd_two_loads: "{{ 2 * (trtd_wait_timeout | int) }}" # the new revision's, and the old one's again
   loop: "{{ _trtd_steps.reload | trtd_without(_trtd_failures) }}"
-  loop_control:
-    label: "{{ item.name }}"
   register: _trtd_step
   changed_when: _trtd_step.rc == 0
   failed_when: false

@@ -6,4 +6,4 @@
     owner: root
     group: root
     mode: "0644"
-  loop: "{{ _trtd_mine.write_specs }}"
+  loop: "{{ _trtd_steps.write_spec }}"

@@ -1,5 +1,5 @@
 ---
-- name: Keep the record of the state before, {{ _trtd_verb }}
+- name: Run undo.py {{ _trtd_verb }}
   ansible.builtin.command:
     argv: "{{ [trtd_python, '-I', '-', _trtd_verb, _trtd_undo_dir] + _trtd_subjects }}"
     stdin: "{{ lookup('ansible.builtin.file', 'undo.py') }}"

@@ -2,7 +2,7 @@
 - name: Ask one host of each deployment that needed no change
   ansible.builtin.import_tasks: await.yml
   vars:
-    _trtd_awaited: "{{ _trtd_mine.verify }}"
+    _trtd_awaited: "{{ _trtd_steps.verify }}"
     _trtd_goal: serves
     _trtd_seconds: "{{ trtd_wait_timeout }}"
 

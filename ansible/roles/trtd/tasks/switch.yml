@@ -1,0 +1,23 @@
+---
+- name: Install the version's own unit
+  ansible.builtin.command:
+    argv: ["{{ _trtd_trtctl }}", install, --json]
+  when: _trtd_mine.switch_version
+  register: _trtd_step
+  changed_when: _trtd_step.rc == 0
+  failed_when: false
+
+- name: Gather the refusals
+  ansible.builtin.import_tasks: gather.yml
+  vars:
+    _trtd_stage: check
+
+- name: Link the commands
+  ansible.builtin.file:
+    path: /usr/local/bin/{{ item }}
+    src: "{{ _trtd_env }}/bin/{{ item }}"
+    state: link
+    force: true
+    follow: false
+  loop: [trtd, trtctl]
+  when: _trtd_mine.switch_version and _trtd_failures | length == 0
