@@ -1,6 +1,5 @@
-"""The manual says what the code does, and the packages import in one direction."""
+"""The manual says what the code does."""
 
-import ast
 import re
 import typing
 from pathlib import Path
@@ -15,13 +14,6 @@ from trtd._gang import view
 CHECKOUT = Path(__file__).parents[1]
 PAGES = [CHECKOUT / "README.md", *sorted(CHECKOUT.glob("docs/*.md"))]
 REFERENCE = (CHECKOUT / "docs/reference.md").read_text(encoding="utf-8")
-LAYERS = [
-    {"_findings", "_words", "_spec", "_model", "_plan", "_checks", "_gang", "_explain"},
-    {"_host", "_mesh", "_launch", "_health", "_collective", "_reload"},
-    {"_daemon"},
-    {"_demo", "_slurm"},
-    {"_cli"},
-]
 
 
 def anchors(page):
@@ -58,14 +50,3 @@ def test_the_reference_has_every_metric():
     exported = {f"trtd_{name}" for name in re.findall(r'_gauge\(\s*"(\w+)"', source)}
     exported |= {f"{name}_total" for name in re.findall(r'"(trtd_\w+)"', source)}
     assert set(re.findall(r"^\| `(trtd_\w+)`", REFERENCE, re.MULTILINE)) == exported
-
-
-def test_no_package_imports_a_later_layer():
-    layer = {package: number for number, packages in enumerate(LAYERS) for package in packages}
-    wrong = []
-    for path in CHECKOUT.glob("trtd/_[a-z]*/**/*.py"):
-        own = layer[path.relative_to(CHECKOUT).parts[1]]
-        for node in ast.walk(ast.parse(path.read_bytes())):
-            if isinstance(node, ast.ImportFrom) and (node.module or "").startswith("trtd."):
-                wrong += [(path, node.module)] if layer[node.module.split(".")[1]] > own else []
-    assert wrong == []

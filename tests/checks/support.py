@@ -5,8 +5,8 @@ from tests.repositories import engine_repository
 from trtd._checks.sizes import GIB
 from trtd._model.facts import Needs
 from trtd._plan.inventory import Gpu, Inventory
-from trtd._plan.layout import plan
 from trtd._plan.placement import Pins
+from trtd._plan.planner import plan
 
 LLAMA_2_7B = {"num_hidden_layers": 32, "num_attention_heads": 32, "hidden_size": 4096}
 ENGINE = Needs(runtime="backend", has_engine=True)

@@ -4,8 +4,8 @@ from hypothesis import HealthCheck, settings
 
 from trtd._model.facts import Shape
 from trtd._plan.inventory import Gpu, Inventory
-from trtd._plan.layout import plan
 from trtd._plan.placement import Pins
+from trtd._plan.planner import plan
 from trtd._spec.schema import HostSettings, Spec
 
 seeded = settings(

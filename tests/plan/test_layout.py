@@ -2,8 +2,8 @@ import pytest
 
 from tests.plan.support import blocks, planned, shape
 from trtd._findings import Finding
-from trtd._plan.layout import merge, plan
 from trtd._plan.placement import Pins
+from trtd._plan.planner import merge, plan
 
 
 def finding(cause, **others):

@@ -3,8 +3,8 @@ from hypothesis import strategies as st
 
 from tests.plan import runtime
 from tests.plan.support import blocks, inventory, refusal, seeded, shape
-from trtd._plan.layout import plan
 from trtd._plan.placement import Pins
+from trtd._plan.planner import plan
 
 RELEASES = [(0, 12), (0, 11), (1, 0), (0, 10), (0, 9), None]
 SIZES = [(1, 1), (4, 3), (2, 3), (1, 5), (2, 5), (1, 7), (4, 1), (8, 1), (3, 2), (6, 1), (8, 2)]

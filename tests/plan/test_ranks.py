@@ -4,9 +4,9 @@ from pathlib import Path
 import pytest
 
 from tests.plan.support import inventory, planned, shape, spec
-from trtd._plan.layout import plan
 from trtd._plan.names import Generation, Scratch
 from trtd._plan.placement import Pins
+from trtd._plan.planner import plan
 from trtd._plan.ranks import rank_commands
 from trtd._spec.schema import HostSettings, Ports
 

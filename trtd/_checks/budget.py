@@ -5,7 +5,6 @@ a fixed size. CUDA's contexts are an estimate, and the activations are not known
 """
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 import msgspec
 
@@ -13,9 +12,7 @@ from trtd._checks.gpus import for_gpus
 from trtd._checks.sizes import MIB, size
 from trtd._findings import Finding, Severity
 from trtd._plan.inventory import Gpu, Inventory
-
-if TYPE_CHECKING:
-    from trtd._plan.layout import Seat
+from trtd._plan.layout import Seat
 
 TOO_SMALL = "gpu-out-of-memory"
 _POOL = 64 * MIB  # each tritonserver takes one on every GPU that it sees, and a context
@@ -35,7 +32,7 @@ class Budget(msgspec.Struct, frozen=True, kw_only=True):
     kv_tokens: int | None
 
 
-def of_seat(seat: "Seat", inventory: Inventory) -> Iterator[tuple[Gpu, Budget]]:
+def of_seat(seat: Seat, inventory: Inventory) -> Iterator[tuple[Gpu, Budget]]:
     # Behind the LLM API's launcher only rank 0 is a tritonserver, and a context is one a GPU.
     servers = seat.rank_count
     if inventory.shape and inventory.shape.kind == "llm-api":
@@ -60,7 +57,7 @@ def too_small(inventory: Inventory) -> dict[Gpu, Finding]:
     }
 
 
-def review(seat: "Seat", inventory: Inventory, largest: float) -> tuple[Finding, ...]:
+def review(seat: Seat, inventory: Inventory, largest: float) -> tuple[Finding, ...]:
     """`largest` is the most memory that any GPU of the layout has."""
     if not inventory.needs.most_weights:
         return ()

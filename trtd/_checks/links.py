@@ -2,14 +2,11 @@
 
 import itertools
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING
 
 from trtd._findings import Finding
 from trtd._model.facts import Shape
 from trtd._plan.inventory import Gpu, Inventory
-
-if TYPE_CHECKING:
-    from trtd._plan.layout import Layout, Seat
+from trtd._plan.layout import Layout, Seat
 
 NO_PEERS = "peer-access-unsupported"
 _PROBES_PEERS = (0, 12)  # from here on, custom all-reduce is no build option
@@ -32,7 +29,7 @@ def connected_first(gpus: Sequence[Gpu], group: int) -> tuple[Gpu, ...]:
     return (*sets, *rest)
 
 
-def mixed_types(layout: "Layout", inventory: Inventory) -> Iterator[Finding]:
+def mixed_types(layout: Layout, inventory: Inventory) -> Iterator[Finding]:
     gpus = [gpu for seat in layout.seats for gpu in seat.gpus[: seat.rank_count] if gpu.capability]
     types = sorted({(gpu.name, gpu.capability) for gpu in gpus})
     if len(types) < 2:
@@ -56,7 +53,7 @@ def mixed_types(layout: "Layout", inventory: Inventory) -> Iterator[Finding]:
         )
 
 
-def peer_access(layout: "Layout", seat: "Seat", inventory: Inventory) -> Iterator[Finding]:
+def peer_access(layout: Layout, seat: Seat, inventory: Inventory) -> Iterator[Finding]:
     shape, used = layout.shape, seat.gpus[: seat.rank_count]
     if not any(gpu.no_peers for gpu in used):
         return
@@ -84,7 +81,7 @@ def peer_access(layout: "Layout", seat: "Seat", inventory: Inventory) -> Iterato
         )
 
 
-def rdma(layout: "Layout", inventory: Inventory) -> Iterator[Finding]:
+def rdma(layout: Layout, inventory: Inventory) -> Iterator[Finding]:
     if inventory.rdma == () and layout.shape.tp > layout.gpus_per_node:
         yield Finding(
             cause="rdma-absent",

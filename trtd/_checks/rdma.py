@@ -67,7 +67,10 @@ def memlock(ports: Sequence[Port], limit: int | None, *, in_daemon: bool) -> Ite
     whose = "The daemon's, and so the ranks'," if in_daemon else "This shell's"
     seen = f"{whose} limit of locked memory is {'unlimited' if limit is None else size(limit)}"
     caveat = "" if in_daemon else " The ranks get the daemon's, and no daemon runs to ask."
-    remedy = "Set LimitMEMLOCK=infinity, as trtd's unit does, or `ulimit -l unlimited` before trtd."
+    remedy = (
+        "Set LimitMEMLOCK=infinity, as trtd's unit does, or run `ulimit -l unlimited` before trtd "
+        "or sbatch."
+    )
     if limit is not None and limit < _ENOUGH_MEMLOCK:
         message = f"{seen}, too little for the memory that RDMA pins.{caveat}"
         yield Finding(cause="memlock-too-low", severity="warning", message=message, remedy=remedy)

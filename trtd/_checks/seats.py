@@ -2,15 +2,12 @@
 
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping
-from typing import TYPE_CHECKING
 
 from trtd._checks import budget, links
 from trtd._checks.waiver import waiving
 from trtd._findings import Finding
 from trtd._plan.inventory import Gpu, Inventory
-
-if TYPE_CHECKING:
-    from trtd._plan.layout import Layout
+from trtd._plan.layout import Layout
 
 GpusByHost = Mapping[str, tuple[Gpu, ...]]
 
@@ -35,7 +32,7 @@ def choices(inventories: Mapping[str, Inventory], waived: Collection[str]) -> It
 
 
 def review(
-    layout: "Layout", inventories: Mapping[str, Inventory], waived: Collection[str]
+    layout: Layout, inventories: Mapping[str, Inventory], waived: Collection[str]
 ) -> dict[str, tuple[Finding, ...]]:
     """For each host of the layout. An error means that it cannot have that seat."""
     mixed = tuple(links.mixed_types(layout, inventories[layout.head]))

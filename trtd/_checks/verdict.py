@@ -9,8 +9,9 @@ from trtd._checks import budget, links
 from trtd._checks.waiver import waiving_doubts
 from trtd._findings import Finding, by_importance, errors
 from trtd._plan.inventory import Gpu, Inventory
-from trtd._plan.layout import Layout, merge, plan
+from trtd._plan.layout import Layout
 from trtd._plan.placement import Pins
+from trtd._plan.planner import merge, plan
 from trtd._spec.hostlist import fold
 from trtd._spec.schema import Spec
 

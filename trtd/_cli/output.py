@@ -1,7 +1,6 @@
 """What all commands share: how findings, JSON and tables are printed."""
 
 import json
-import sys
 import time
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NoReturn, TypeVar
@@ -9,66 +8,17 @@ from typing import Any, NoReturn, TypeVar
 import click
 import msgspec
 
-from trtd._cli import completing, examples
-from trtd._findings import Finding, TrtdError
+from trtd._findings import Finding, refusal
 from trtd._words import one_line
 
 F = TypeVar("F", bound=Callable[..., Any])
 _COLOURS = {"error": "red", "warning": "yellow", "note": "cyan"}
-_JSON = "trtd.json"
-HELP_OPTIONS = {"help_option_names": ["-h", "--help"], "max_content_width": 100}
-
-
-class Group(click.Group):
-    """Shows a TrtdError as findings, in JSON if that was asked for, and exits with 1.
-
-    It gives every command its examples, and the completion of SPEC and HOST.
-    """
-
-    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        if command := super().get_command(ctx, cmd_name):
-            _equip(command, f"{self.name} {cmd_name}")
-        return command
-
-    def format_epilog(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
-        self.epilog = examples.epilog(self.name or "")
-        super().format_epilog(ctx, formatter)
-
-    def invoke(self, ctx: click.Context) -> object:
-        try:
-            return super().invoke(ctx)
-        except TrtdError as error:
-            if ctx.meta.get(_JSON):
-                print_json({"findings": error.findings})
-            else:
-                print_findings(error.findings, err=True)
-        except BrokenPipeError:
-            raise  # click ends quietly
-        except OSError as error:
-            finding = Finding(
-                cause="system-error",
-                where=str(error.filename or ""),
-                message=f"{error.strerror or error}.",
-                remedy="Check the current folder, the paths given, and where the output goes.",
-            )
-            print_findings([finding], err=True)
-        sys.exit(1)
-
-
-def _equip(command: click.Command, words: str) -> None:
-    command.epilog = examples.epilog(words)
-    command.short_help = command.get_short_help_str(limit=200)  # the first sentence, whole
-    for parameter in command.params:
-        if parameter.type is click.STRING:
-            parameter.type = completing.BY_PARAMETER.get(parameter.name or "", click.STRING)
-    if isinstance(command, click.Group):
-        for name, each in command.commands.items():
-            _equip(each, f"{words} {name}")
+JSON_KEY = "trtd.json"  # in click's context
 
 
 def json_option(command: F) -> F:
     def note(context: click.Context, _: click.Parameter, value: bool) -> bool:
-        context.meta[_JSON] = value
+        context.meta[JSON_KEY] = value
         return value
 
     return click.option("--json", "as_json", is_flag=True, callback=note, help="Print JSON.")(
@@ -77,7 +27,7 @@ def json_option(command: F) -> F:
 
 
 def refuse(cause: str, message: str, remedy: str, where: str = "") -> NoReturn:
-    raise TrtdError(Finding(cause=cause, where=where, message=message, remedy=remedy))
+    raise refusal(cause, message, remedy, where)
 
 
 def print_json(value: object, *, on_one_line: bool = False) -> None:

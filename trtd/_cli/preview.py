@@ -13,9 +13,10 @@ from trtd._model import overlay
 from trtd._model.repository import Model, model_of
 from trtd._plan import mpirun
 from trtd._plan.inventory import Gpu, Inventory
-from trtd._plan.layout import Layout, plan
+from trtd._plan.layout import Layout
 from trtd._plan.names import Generation, Scratch
 from trtd._plan.placement import Pins
+from trtd._plan.planner import plan
 from trtd._plan.ranks import USUAL_SERVER, RankCommand, rank_commands
 from trtd._spec.locate import locate
 from trtd._spec.reader import read_spec

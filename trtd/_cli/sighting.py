@@ -17,9 +17,9 @@ from trtd._host import edition, locks, network, ports
 from trtd._host.survey import Surveyor
 from trtd._mesh import keys
 from trtd._plan.inventory import Inventory
-from trtd._plan.layout import merge, plan
 from trtd._plan.names import member_prefix
 from trtd._plan.placement import Pins
+from trtd._plan.planner import merge, plan
 from trtd._plan.ranks import own_address
 from trtd._spec.hostlist import fold
 from trtd._spec.schema import Spec

@@ -20,7 +20,7 @@ from trtd._cli import (
     status,
     stop,
 )
-from trtd._cli.output import HELP_OPTIONS, Group
+from trtd._cli.group import HELP_OPTIONS, Group
 
 _COMMANDS = [
     *(status.status, status.wait, check.check, plan.plan, keygen.keygen, logs.logs),

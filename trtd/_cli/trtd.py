@@ -5,7 +5,7 @@ import sys
 
 import click
 
-from trtd._cli.output import HELP_OPTIONS, Group
+from trtd._cli.group import HELP_OPTIONS, Group
 
 
 @click.group("trtd", cls=Group, context_settings=HELP_OPTIONS)

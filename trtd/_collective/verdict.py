@@ -7,7 +7,8 @@ from trtd._collective.messages import Progress, Step
 from trtd._collective.result import Link, Result
 from trtd._findings import Finding
 from trtd._gang.incident import Weight
-from trtd._plan.layout import Layout, Seat, merge
+from trtd._plan.layout import Layout, Seat
+from trtd._plan.planner import merge
 from trtd._spec.hostlist import fold
 from trtd._words import count
 

@@ -1,15 +1,13 @@
 """Answers trtctl's requests, here or by passing them to another member."""
 
 import asyncio
-import os
 from collections.abc import Awaitable, Callable, Mapping
-from pathlib import Path
 from typing import TypeVar
 
 import msgspec
 
 from trtd._collective.messages import Order, Progress
-from trtd._daemon import log, protocol
+from trtd._daemon import log, log_parts, protocol
 from trtd._daemon.collective import Collective
 from trtd._daemon.reload import Reload
 from trtd._daemon.shell import Shell
@@ -18,15 +16,14 @@ from trtd._gang import events, node
 from trtd._gang.incident import Incident
 from trtd._host.background import in_thread
 from trtd._host.tasks import Tasks
-from trtd._launch import faults, logs
+from trtd._launch import logs
 from trtd._launch.launch import Launch
 from trtd._reload import messages as reloading
-from trtd._spec.secrets import read_env_file, redact
+from trtd._spec.secrets import read_env_file
 
 T = TypeVar("T")
 _MAX_READERS = 16
 _PEER_SECONDS = 4.0
-_LOG_BYTES = 256 << 10
 
 
 class Desk:
@@ -180,15 +177,7 @@ class Desk:
         folder, is_over = logs.folder_of(shell.store.log_root, request.generation), True
         if launch and launch.site.generation.number == request.generation:
             folder, is_over = launch.log_folder, False
-        for path in _candidates(folder, request):
-            part = logs.older_part(path) if request.older else path
-            try:
-                text, offset = logs.read_from(part, request.offset, _LOG_BYTES, is_over=is_over)
-            except OSError:
-                continue
-            return protocol.LogPart(redact(text, self._secrets()), offset)
-        remedy = f"A host keeps the logs of its last {logs.KEPT_GENERATIONS} generations."
-        raise refusal("log-missing", "It has no such log.", remedy, shell.host)
+        return log_parts.read(folder, request, shell.host, self._secrets(), is_over=is_over)
 
     def _secrets(self) -> Mapping[str, str]:
         """It blocks. While they are unknown, no log can be shown."""
@@ -207,17 +196,6 @@ async def _or_refusal(answer: Awaitable[bytes]) -> bytes:
     except Exception as error:  # noqa: BLE001
         findings = (log.own_fault(error),)
     return msgspec.json.encode(protocol.Answer(refusal=findings))
-
-
-def _candidates(folder: Path, request: protocol.GetLog) -> list[Path]:
-    if not os.path.exists(logs.path_of(folder, faults.rank_log(request.rank))):
-        return []
-    names = {
-        "output": [faults.rank_log(request.rank)],
-        "state": [faults.state_log(request.rank)],
-        "mpi": [faults.MPIRUN, faults.MPI_DAEMON],
-    }
-    return [logs.path_of(folder, name) for name in names[request.kind]]
 
 
 def _read(data: bytes) -> tuple[protocol.Question, protocol.Request]:

@@ -25,7 +25,8 @@ from trtd._gang.view import (
     State,
     View,
 )
-from trtd._plan.layout import Seat, merge
+from trtd._plan.layout import Seat
+from trtd._plan.planner import merge
 from trtd._spec.hostlist import fold
 from trtd._words import count, printable
 

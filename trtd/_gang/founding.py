@@ -11,8 +11,9 @@ from trtd._gang.gang import Gang
 from trtd._gang.head import Head, Phase
 from trtd._gang.incident import Incident
 from trtd._gang.messages import Missed, Outcome, Resignation
-from trtd._plan.layout import Layout, plan
+from trtd._plan.layout import Layout
 from trtd._plan.names import Generation
+from trtd._plan.planner import plan
 
 
 def gather(head: Head, config: Config, now: float, *, heartbeat: bool) -> Head:

@@ -9,8 +9,8 @@ from trtd._gang.gang import Gang
 from trtd._gang.incident import Incident, Milestone
 from trtd._gang.messages import Holding, Outcome, Resignation, Standing
 from trtd._gang.roster import Roster
-from trtd._plan.layout import Plan, plan
 from trtd._plan.names import Generation
+from trtd._plan.planner import Plan, plan
 
 
 class Phase(enum.Enum):

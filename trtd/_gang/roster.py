@@ -8,8 +8,8 @@ from trtd._gang import pin as pins
 from trtd._gang.config import SILENCE, Config
 from trtd._gang.messages import Report
 from trtd._plan.inventory import Inventory
-from trtd._plan.layout import merge
 from trtd._plan.placement import Pins
+from trtd._plan.planner import merge
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 import asyncio
 import signal
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 from trtd._findings import TrtdError
@@ -63,7 +64,6 @@ class Launch:
                 self._probing = self._tasks.start(self._probe()) if on else None
             case actions.Loaded():
                 self._ranks.loaded()
-                self._tasks.start(self._reporter.follow_logs())
             case actions.Examine():
                 self._tasks.start(self._examine())
             case actions.Drain():
@@ -140,9 +140,12 @@ class Launch:
         self._emit(events.StepDone(self._generation, "drain"))
 
     async def _cap_logs(self) -> None:
+        cap = partial(logs.cap, self.log_folder)
+        while not (await asyncio.wait([self._ranks.have_loaded], timeout=_CAP_INTERVAL))[0]:
+            await in_thread(cap)
         while True:
+            self._reporter.note_sizes(await in_thread(cap))
             await asyncio.sleep(_CAP_INTERVAL)
-            await in_thread(lambda: logs.cap(self.log_folder))
 
     async def _release(self) -> None:
         await asyncio.wait([self._preparing])

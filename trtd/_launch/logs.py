@@ -52,22 +52,18 @@ def save(folder: Path, name: str, text: str) -> None:
         path_of(folder, name).write_bytes(text.encode()[:MAX_BYTES])
 
 
-def sizes(folder: Path) -> dict[Path, int]:
-    try:
-        return {log: log.stat().st_size for log in folder.glob("*.log")}
-    except OSError:
-        return {}
-
-
-def cap(folder: Path) -> None:
-    """The writers keep their files open, so a full one is copied aside and emptied."""
-    for log, size in sizes(folder).items():
+def cap(folder: Path) -> dict[Path, int]:
+    """Returns their sizes. Writers keep their files open, so a full one is copied and emptied."""
+    found = _sizes(folder)
+    for log, size in found.items():
         with contextlib.suppress(OSError):
             if size > MAX_BYTES:
                 try:
                     older_part(log).write_bytes(_end(log, MAX_BYTES))
                 finally:
                     os.truncate(log, 0)
+                    found[log] = 0
+    return found
 
 
 def tail(log: Path, limit: int) -> list[str]:
@@ -96,6 +92,13 @@ def read_from(log: Path, offset: int, limit: int, *, is_over: bool = False) -> t
     # A secret is found only in a whole line. One longer than the limit is passed over.
     whole = data if is_over and len(data) < limit else data[: data.rfind(b"\n") + 1]
     return whole.decode(errors="replace"), start + (len(whole) or len(data) // limit * limit)
+
+
+def _sizes(folder: Path) -> dict[Path, int]:
+    try:
+        return {log: log.stat().st_size for log in folder.glob("*.log")}
+    except OSError:
+        return {}
 
 
 def _end(log: Path, limit: int) -> bytes:

@@ -32,7 +32,7 @@ class Ranks:
         self._tasks = tasks
         self._on_death = on_death
         self._ranks: dict[int, _Rank] = {}
-        self._loaded: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self.have_loaded: asyncio.Future[None] = asyncio.get_running_loop().create_future()
 
     def server(self, rank: int) -> Process | None:
         return self._ranks[rank].server if rank in self._ranks else None
@@ -44,8 +44,8 @@ class Ranks:
         server.on_exit(partial(self._report_death, rank))
 
     def loaded(self) -> None:
-        if not self._loaded.done():
-            self._loaded.set_result(None)
+        if not self.have_loaded.done():
+            self.have_loaded.set_result(None)
 
     def report_deaths(self) -> None:
         """Of all that have ended by now, whether or not the loop has told of it yet."""
@@ -70,13 +70,13 @@ class Ranks:
     async def _find_stubs(self) -> None:
         """Nothing tells of a grandchild's birth. Its death is an event once it has been found."""
         while True:
-            last = self._loaded.done()
+            last = self.have_loaded.done()
             ranks = {each.server.pid: rank for rank, each in self._ranks.items()}
             for server, parent, pid, model in await in_thread(partial(process.find_stubs, ranks)):
                 self._add_stub(ranks[server], parent, pid, model)
             if last:
                 return
-            await asyncio.wait([self._loaded], timeout=_SCAN_INTERVAL)
+            await asyncio.wait([self.have_loaded], timeout=_SCAN_INTERVAL)
 
     def _add_stub(self, rank: int, parent: int, pid: int, model: str) -> None:
         each = self._ranks[rank]
@@ -87,7 +87,7 @@ class Ranks:
 
     def _report_death(self, rank: int) -> None:
         """Only a rank's first: a server's end takes its stubs along, and a stub's the server."""
-        each, loading = self._ranks[rank], not self._loaded.done()
+        each, loading = self._ranks[rank], not self.have_loaded.done()
         ended = [(stub, model) for stub, model in each.stubs.values() if stub.has_exited()]
         if each.has_failed:
             return

@@ -42,11 +42,9 @@ class Reporter:
         self._hang_seconds = int(patience) + _CRASH_SECONDS
         self._sizes: collections.deque[dict[Path, int]] = collections.deque(maxlen=_LONGEST_MEMORY)
 
-    async def follow_logs(self) -> None:
-        """Note their sizes each second, from when the model has loaded."""
-        while True:
-            self._sizes.append(await in_thread(lambda: logs.sizes(self._log_folder())))
-            await asyncio.sleep(1)
+    def note_sizes(self, sizes: dict[Path, int]) -> None:
+        """Of the logs, each second from when the model has loaded."""
+        self._sizes.append(sizes)
 
     def hang(self, rank: int) -> None:
         self._last = self._tasks.start(self._report_hang(rank, after=self._last))

@@ -9,7 +9,7 @@ import msgspec
 from trtd._findings import Finding, by_importance, errors
 from trtd._gang import pin as pins
 from trtd._gang.pin import Edition, Pin
-from trtd._plan.layout import merge, plan
+from trtd._plan.planner import merge, plan
 from trtd._reload.messages import Candidate, Staged, Verdict
 from trtd._spec.hostlist import fold
 

@@ -3,15 +3,13 @@
 import contextlib
 from pathlib import Path
 
-from trtd._daemon import protocol, records
-from trtd._findings import Finding, TrtdError
+from trtd._daemon import log_parts, protocol, records
+from trtd._findings import TrtdError
 from trtd._gang.incident import Incident
 from trtd._host import folders
-from trtd._launch import faults, logs
+from trtd._launch import logs
 from trtd._spec.reader import read_spec
-from trtd._spec.secrets import read_env_file, redact
-
-_LOG_BYTES = 256 << 10
+from trtd._spec.secrets import read_env_file
 
 
 def incidents(record: Path) -> list[Incident]:
@@ -37,22 +35,7 @@ class Logs:
 
     def read(self, request: protocol.GetLog, host: str) -> protocol.LogPart:
         folder = logs.folder_of(self._roots[host], request.generation)
-        names = {
-            "output": [faults.rank_log(request.rank)],
-            "state": [faults.state_log(request.rank)],
-            "mpi": [faults.MPIRUN, faults.MPI_DAEMON],
-        }
-        had_rank = logs.path_of(folder, faults.rank_log(request.rank)).exists()
-        for name in names[request.kind] if had_rank else ():
-            path = logs.path_of(folder, name)
-            with contextlib.suppress(OSError):
-                part = logs.older_part(path) if request.older else path
-                text, offset = logs.read_from(part, request.offset, _LOG_BYTES, is_over=True)
-                return protocol.LogPart(redact(text, self._secrets), offset)
-        remedy = f"A host keeps the logs of its last {logs.KEPT_GENERATIONS} generations."
-        raise TrtdError(
-            Finding(cause="log-missing", where=host, message="It has no such log.", remedy=remedy)
-        )
+        return log_parts.read(folder, request, host, self._secrets, is_over=True)
 
 
 def _state_roots(record: Path) -> list[Path]:

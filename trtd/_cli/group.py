@@ -1,0 +1,57 @@
+"""What both commands do around each of their subcommands."""
+
+import sys
+
+import click
+
+from trtd._cli import completing, examples, output
+from trtd._findings import Finding, TrtdError
+
+HELP_OPTIONS = {"help_option_names": ["-h", "--help"], "max_content_width": 100}
+
+
+class Group(click.Group):
+    """Shows a TrtdError as findings, in JSON if that was asked for, and exits with 1.
+
+    It gives every command its examples, and the completion of SPEC and HOST.
+    """
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if command := super().get_command(ctx, cmd_name):
+            _equip(command, f"{self.name} {cmd_name}")
+        return command
+
+    def format_epilog(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        self.epilog = examples.epilog(self.name or "")
+        super().format_epilog(ctx, formatter)
+
+    def invoke(self, ctx: click.Context) -> object:
+        try:
+            return super().invoke(ctx)
+        except TrtdError as error:
+            if ctx.meta.get(output.JSON_KEY):
+                output.print_json({"findings": error.findings})
+            else:
+                output.print_findings(error.findings, err=True)
+        except BrokenPipeError:
+            raise  # click ends quietly
+        except OSError as error:
+            finding = Finding(
+                cause="system-error",
+                where=str(error.filename or ""),
+                message=f"{error.strerror or error}.",
+                remedy="Check the current folder, the paths given, and where the output goes.",
+            )
+            output.print_findings([finding], err=True)
+        sys.exit(1)
+
+
+def _equip(command: click.Command, words: str) -> None:
+    command.epilog = examples.epilog(words)
+    command.short_help = command.get_short_help_str(limit=200)  # the first sentence, whole
+    for parameter in command.params:
+        if parameter.type is click.STRING:
+            parameter.type = completing.BY_PARAMETER.get(parameter.name or "", click.STRING)
+    if isinstance(command, click.Group):
+        for name, each in command.commands.items():
+            _equip(each, f"{words} {name}")

@@ -1,0 +1,36 @@
+"""Answers a request for a part of a log, from a generation's folder. It blocks."""
+
+import contextlib
+import os
+from collections.abc import Mapping
+from pathlib import Path
+
+from trtd._daemon.protocol import GetLog, LogPart
+from trtd._findings import refusal
+from trtd._launch import faults, logs
+from trtd._spec.secrets import redact
+
+_BYTES = 256 << 10
+
+
+def read(
+    folder: Path, request: GetLog, host: str, secrets: Mapping[str, str], *, is_over: bool
+) -> LogPart:
+    for path in _candidates(folder, request):
+        part = logs.older_part(path) if request.older else path
+        with contextlib.suppress(OSError):
+            text, offset = logs.read_from(part, request.offset, _BYTES, is_over=is_over)
+            return LogPart(redact(text, secrets), offset)
+    remedy = f"A host keeps the logs of its last {logs.KEPT_GENERATIONS} generations."
+    raise refusal("log-missing", "It has no such log.", remedy, host)
+
+
+def _candidates(folder: Path, request: GetLog) -> list[Path]:
+    if not os.path.exists(logs.path_of(folder, faults.rank_log(request.rank))):
+        return []
+    names = {
+        "output": [faults.rank_log(request.rank)],
+        "state": [faults.state_log(request.rank)],
+        "mpi": [faults.MPIRUN, faults.MPI_DAEMON],
+    }
+    return [logs.path_of(folder, name) for name in names[request.kind]]
