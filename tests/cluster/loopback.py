@@ -8,10 +8,13 @@ import sys
 import urllib.error
 import urllib.request
 from pathlib import Path
+from unittest import mock
 
+import msgspec
 import psutil
 
 from tests.hosts import waiting
+from trtd._cli import daemons
 from trtd._demo import cluster
 from trtd._plan.names import SHARED_MEMORY, member_prefix
 
@@ -108,8 +111,13 @@ class Deployment:
     def until(self, condition, what):
         """The first status that meets the condition."""
         seen = []
+
+        def is_met_by(status):
+            seen.append(status)
+            return condition(status)
+
         try:
-            waiting.until(lambda: seen.append(self.status()) or condition(seen[-1]), what)
+            waiting.until(lambda: is_met_by(self._glance()) and is_met_by(self.status()), what)
         except TimeoutError as error:
             raise TimeoutError(f"{error} The last status was {seen[-1]}") from None
         return seen[-1]
@@ -166,6 +174,11 @@ class Deployment:
         return "\n".join(
             f"==> {log}\n" + "\n".join(end) for log, end in zip(logs, ends, strict=True)
         )
+
+    def _glance(self):
+        """The status with no new process: a trtctl in a loop would take a core from the ranks."""
+        with mock.patch.dict(os.environ, self.env):
+            return json.loads(msgspec.json.encode(daemons.statuses(str(self.spec))[0]))
 
     def _prefixes(self, generation):
         own = f"g{generation}_" if generation else ""

@@ -1,9 +1,15 @@
 """The tiny reference model as trtd@NAME on a booted cluster, set up as an operator would."""
 
+import contextlib
 import json
+from pathlib import Path
+
+import msgspec
 
 from tests.hosts import waiting
 from tests.hosts.cluster import SHARE
+from trtd._daemon.client import Client
+from trtd._findings import TrtdError
 
 KEY = "/etc/trtd/cluster.key"
 USER = "trtd"
@@ -65,6 +71,8 @@ class Deployment:
 
         def met():
             nonlocal last
+            if (last := self._glance(host)) and not condition(last):
+                return False
             last = self.status(host)
             return condition(last)
 
@@ -73,6 +81,13 @@ class Deployment:
         except TimeoutError as error:
             raise TimeoutError(f"{error} The last status was {last}") from None
         return last
+
+    def _glance(self, host):
+        """The status, if a daemon gives it. A trtctl in a loop would take a core from the ranks."""
+        for path in Path(f"/proc/{host.init}/root/run/trtd/{self.name}").glob("*.sock"):
+            with contextlib.suppress(TrtdError):
+                return json.loads(msgspec.json.encode(Client(path).status()))
+        return None
 
     def serving(self, host, *, after=0):
         """The status, once this host sees a generation later than `after` serve."""

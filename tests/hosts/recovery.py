@@ -44,7 +44,7 @@ class Service(Deployment):
             present = {host for host, role in roles(status).items() if role != "absent"}
             if (status["state"], present) != ("serving", names) or status["generation"] <= after:
                 return False
-            others = map(self.status, hosts[1:])
+            others = (self._glance(host) or self.status(host) for host in hosts[1:])
             return all(other[key] == status[key] for other in others for key in _AGREED)
 
         what = f"{sorted(names)} to agree that a generation after {after} serves"
