@@ -53,6 +53,10 @@ def test_the_reference_model_serves_with_nothing_to_report(deploy):
     assert (code, [cause for cause, *_ in kinds]) == (0, ["collective-passed"])
     assert result["links"]
 
+    deployment.write_spec(hosts=[WORKER, SPARE])  # a draft that leaves the serving head out
+    code, _, result = check(deployment)
+    assert (code, result["hosts"]["checked"]) == (0, [WORKER, SPARE])
+
 
 def test_held_memory_is_waited_for_at_the_start_and_after_a_killed_rank(deploy, tmp_path):
     """The holder is this process, so a signal to it would end the tests."""

@@ -68,7 +68,7 @@ def _through(daemon: daemons.Daemon, spec: Spec, pins: Pins) -> Sighting:
         answers = dict(zip(spec.hosts, pool.map(ask, spec.hosts), strict=True))
     seen = {host: each for host, each in answers.items() if isinstance(each, Inventory)}
     drained = tuple(member.host for member in status.members if member.role == "drained")
-    if status.ranks:  # a serving head keeps its role
+    if status.ranks and status.head in spec.hosts:  # a serving head keeps its role
         pins = Pins(status.head, pins.ranks_per_host)
     absences = merge({h: [each] for h, each in answers.items() if isinstance(each, Finding)})
     present = {host: each for host, each in seen.items() if host not in drained}

@@ -17,7 +17,7 @@ import msgspec
 from trtd._checks.waiver import waiving_doubts
 from trtd._daemon import log
 from trtd._findings import Finding, TrtdError, errors
-from trtd._host import folders, locks, ports, programs
+from trtd._host import folders, ports, programs
 from trtd._mesh import keys
 from trtd._model import offline
 from trtd._slurm.allocation import Allocation
@@ -111,11 +111,7 @@ def _candidates(draft: job.Record, path: Path) -> Iterator[job.Record]:
 
 
 def _reserve(base: int) -> socket.socket | None:
-    lock = locks.acquire(f"ports from {base}")
-    if lock and not all(map(ports.is_unused, range(base, base + PORT_SPAN))):
-        lock.close()
-        return None
-    return lock
+    return ports.reserve_block("ports from", base)
 
 
 class _Ballots:
