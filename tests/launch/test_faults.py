@@ -80,3 +80,14 @@ def test_a_log_that_proves_a_cause_gives_it_to_a_crash_or_a_hang():
     assert crash.finding.message.endswith(line)
     assert faults.with_proven_cause(faults.of_hang(1), [line]).finding.cause == "gpu-out-of-memory"
     assert faults.with_proven_cause(faults.of_hang(1), [NO_GPU, "KeyError: 'x'"]) is None
+
+
+def test_a_lock_that_a_dead_stub_held_is_no_collision_of_names():
+    lines = [
+        "[vm:00592] Signal: Segmentation fault (11)",
+        "terminate called after throwing an instance of 'boost::interprocess::lock_exception'",
+        "Signal (6) received.",
+    ]
+    stub, server = faults.of_stub(0, "llm", SEGV), faults.of_server(0, -signal.SIGABRT)
+    assert faults.with_first_error(stub, lines).finding.cause == "python-stub-dead"
+    assert faults.with_first_error(server, lines).finding.cause == "rank-exited"

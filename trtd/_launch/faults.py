@@ -23,7 +23,9 @@ _HARMLESS = re.compile(
 )
 _LOG_PREFIX = re.compile(r'^[EWI]\d{4} [\d:.]+ \d+ \S+\] "?')
 _QUOTE_LIMIT = 300
-_SEEN_BY_TRTD = ("rank-killed", "python-stub-dead")  # which knows better than any log
+# trtd knows better than any log. It sees deaths itself, and gives each region a name of its own:
+# what looks like a collision is a lock whose holder has died.
+_KNOWN_TO_TRTD = ("rank-killed", "python-stub-dead", "shm-name-collision")
 
 
 @dataclass(frozen=True)
@@ -131,7 +133,7 @@ def with_first_error(death: Death, lines: Sequence[str]) -> Death:
 
 def with_proven_cause(death: Death, lines: Sequence[str]) -> Death | None:
     found = next((each for each in explain(lines) if each.severity == "error"), None)
-    if found is None or not found.certain or found.cause in _SEEN_BY_TRTD:
+    if found is None or not found.certain or found.cause in _KNOWN_TO_TRTD:
         return None
     message = f"{death.finding.message} {found.message} Its log says: {_quote(found.line or '')}"
     return _amended(death, cause=found.cause, message=message, remedy=found.remedy)
