@@ -47,8 +47,9 @@ def host(*, upgrading=False, **member):
     return {"survey": {"rc": 0, "stdout": json.dumps(survey)}, "wishes": {"new_key": False}}
 
 
-def plan(*, members="abc", text=SPEC, has_key=True, **hosts):
+def plan(*, members="abc", text=SPEC, has_key=True, addresses=None, **hosts):
     wish = {"hosts": list(members), "text": text, "has_key": has_key}
+    wish["addresses"] = {name: name for name in members} | (addresses or {})
     hosts = {name: host() for name in "abc"} | hosts
     wanted = {"problems": [], "deployments": {"chat": wish}}
     return filters.plan(hosts, wanted, {"env": NEW, "name": "new"})
@@ -81,6 +82,17 @@ def test_the_key_of_a_ready_member_beats_that_of_more_stopped_ones():
 
 def test_a_key_of_ones_own_is_left_alone():
     assert plan(has_key=False, **everywhere(key="", key_is_private=False))["summary"] == []
+    assert having(plan(members="", has_key=False), "lose_key") == ""
+
+
+def test_a_member_restarts_to_take_another_address():
+    planned = plan(text='hosts = ["a", "b-ib", "c"]\n', addresses={"b": "b-ib"})
+    assert steps(planned) == {"stop": "b", "start": "b", "reload": "a", "watch": "a", "join": "b"}
+
+
+def test_a_deployment_in_a_container_is_refused():
+    [problem] = plan(b=host(has_own_unit=True, command="podman run"))["problems"]
+    assert problem.startswith("chat: On b: It has a unit of its own")
 
 
 def test_only_the_member_of_an_old_version_restarts():
@@ -109,7 +121,7 @@ def test_a_gang_that_has_never_been_ready_restarts_only_for_a_change():
 def test_no_hosts_remove_the_deployment():
     planned = plan(members="")
     assert steps(planned) == {"stop": "abc"}
-    assert having(planned, "leave") == having(planned, "disable") == "abc"
+    assert {having(planned, step) for step in ("leave", "lose_key", "disable")} == {"abc"}
 
 
 def test_the_gpus_are_counted_before_a_host_stops_unless_another_takes_its_place():

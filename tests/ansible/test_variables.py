@@ -133,6 +133,14 @@ def test_a_user_in_a_git_url_is_no_ref():
     assert filters.git_question(f"git+{url}@a/b")[:2] == [url, "a/b"]
 
 
+def test_a_fragment_goes_to_pip_and_not_to_git():
+    url, commit = "https://example.com/trtd.git", "c" * 40
+    source = f"git+{url}@v1#egg=trtd"
+    assert filters.git_question(source)[:2] == [url, "v1"]
+    release = filters.release(source, {"rc": 0, "stdout": f"{commit}\trefs/tags/v1"})
+    assert release["url"] == f"{url}@{commit}#egg=trtd"
+
+
 def test_the_defaults_the_argument_specs_and_the_manual_agree():
     defaults = yaml.safe_load((ROLE / "defaults/main.yml").read_text())
     entries = yaml.safe_load((ROLE / "meta/argument_specs.yml").read_text())["argument_specs"]

@@ -71,6 +71,7 @@ def deployment(name: str, needs: dict[str, Any], undo: Path) -> dict[str, Any]:
         "enabled": unit.get("UnitFileState") == "enabled",
         "invocation": unit.get("InvocationID", ""),
         "command": text_of(f"/proc/{unit['MainPID']}/cmdline").replace("\0", " "),
+        "has_own_unit": UNIT.with_name(f"trtd@{name}.service").is_file(),
         "spec": text_of(SPECS / f"{name}.toml"),
         "key": hashlib.sha256(secret.encode()).hexdigest()[:16] if secret else "",
         "key_is_private": bool(secret) and is_private(key),

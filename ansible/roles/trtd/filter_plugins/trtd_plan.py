@@ -13,6 +13,7 @@ Hosts = Mapping[str, Any]
 
 # What a daemon cannot change while it runs, so that a reload would refuse it.
 _FIXED = re.compile(r"^(?:port_base|mesh_port|health_port|state_dir) = .*", re.MULTILINE)
+_HOSTS = re.compile(r"^hosts = \[.*", re.MULTILINE)
 _MISSING = {
     "tritonserver": "Triton is missing. Install it, or give its path as `tritonserver` in the spec",
     "mpirun": "Open MPI is missing. Install it, or give its path as `mpirun` in the spec",
@@ -92,6 +93,12 @@ def _obstacles(members: Sequence[str], found: Hosts) -> Iterator[str]:
             f"Its hosts change together, and {', '.join(absent)} cannot be reached, or is not in "
             "the play or its --limit. To go on without a host, take it out of the `hosts`."
         )
+    if own := _having(found, "has_own_unit"):
+        yield (
+            f"On {', '.join(own)}: It has a unit of its own in /etc/systemd/system, as for a "
+            "container, which the role cannot manage. Remove that, or take it off the list."
+        )
+        return
     idle = [host for host in members if host in found and found[host]["state"] != "ready"]
     for what, sentence in _MISSING.items():
         if lacking := [host for host in idle if what in found[host]["missing"]]:
@@ -102,20 +109,22 @@ class _Change:
     """What one deployment needs. Each list holds hosts."""
 
     def __init__(self, wish: Mapping[str, Any], found: Hosts, env: str, *, new_key: bool) -> None:
-        self.found, self.members = found, wish["hosts"]
+        self.found, self.members, self.has_key = found, wish["hosts"], wish["has_key"]
         members = self.members
         self.leavers = [host for host in found if host not in members]
         self.unfinished = _having(found, "before")
         self.specs = [host for host in members if found[host]["spec"] != wish["text"]]
         self.makers, self.givers, self.takers, strangers = [], [], [], []
-        if wish["has_key"] and members:
+        if self.has_key and members:
             strangers = self._share_key(new_key=new_key)
         changed = {*self.specs, *self.makers, *self.takers, *self.unfinished}
 
         def must_restart(host: str) -> bool:
             # A reload reaches neither a member with another key, nor one that is still starting.
             is_deaf = host in strangers or (found[host]["state"] != "ready" and host in changed)
-            return is_deaf or not _can_go_on(found[host], env, wish["text"])
+            return is_deaf or not _can_go_on(
+                found[host], env, wish["text"], wish["addresses"][host]
+            )
 
         self.restarts = [host for host in self._running(members) if must_restart(host)]
         self.staying = [host for host in self._running(members) if host not in self.restarts]
@@ -167,6 +176,7 @@ class _Change:
             "enable": self.enables,
             "disable": [host for host in self.leavers if self.found[host]["enabled"]],
             "leave": self.leavers,
+            "lose_key": self.leavers if self.has_key else [],
             "interrupted": self.unfinished,
         }
 
@@ -184,12 +194,13 @@ class _Change:
         ]
 
 
-def _can_go_on(found: Mapping[str, Any], env: str, text: str) -> bool:
+def _can_go_on(found: Mapping[str, Any], env: str, text: str, address: str) -> bool:
     read = (found["spec"], (found["before"] or found)["spec"])  # the daemon has one of these
     return (
         found["state"] != "stopping"
         and f"{env}/bin/" in found["command"]
         and all(_FIXED.findall(each) == _FIXED.findall(text) for each in read if each)
+        and all(f'"{address}"' in hosts for each in read for hosts in _HOSTS.findall(each))
     )
 
 

@@ -29,7 +29,7 @@ def _split(source: str) -> tuple[str, str]:
     """As pip does: an @ before the path belongs to the user's name."""
     parts = urlsplit(source.removeprefix(_GIT))
     path, ref = parts.path.rsplit("@", 1) if "@" in parts.path else (parts.path, "")
-    return urlunsplit(parts._replace(path=path)), ref or "HEAD"
+    return urlunsplit(parts._replace(path=path, fragment="")), ref or "HEAD"
 
 
 def _of_git(source: str, refs: Mapping[str, Any]) -> dict[str, Any]:
@@ -44,7 +44,8 @@ def _of_git(source: str, refs: Mapping[str, Any]) -> dict[str, Any]:
     commit = next((commits[name] for name in names if name in commits), ref)
     if not _COMMIT.fullmatch(commit):
         raise ValueError(f"{url} has no branch or tag {ref}. A commit needs all its 40 digits.")
-    return {"label": f"git-{commit[:8]}", "digest": commit, "wheels": [], "url": f"{url}@{commit}"}
+    pinned = "".join([f"{url}@{commit}", *source.partition("#")[1:]])  # the fragment is for pip
+    return {"label": f"git-{commit[:8]}", "digest": commit, "wheels": [], "url": pinned}
 
 
 def _of_wheels(source: str) -> dict[str, Any]:

@@ -105,8 +105,12 @@ def wanted(hosts: Mapping[str, Any], inventory: Sequence[str]) -> dict[str, Any]
         except ValueError as error:
             problems.append(f"{name}: {error}")
         else:
-            has_key = not spec.get("key_file")
-            deployments[name] = {"hosts": list(first["hosts"]), "text": text, "has_key": has_key}
+            deployments[name] = {
+                "hosts": list(first["hosts"]),
+                "addresses": dict(zip(first["hosts"], addresses, strict=True)),
+                "text": text,
+                "has_key": not spec.get("key_file"),
+            }
     return {"problems": problems, "deployments": deployments}
 
 

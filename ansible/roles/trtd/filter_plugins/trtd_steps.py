@@ -20,7 +20,8 @@ _STEPS = (
     "join",  # wait for a member that has started, once the deployment serves
     "enable",
     "disable",
-    "leave",  # lose the spec and the key
+    "leave",  # lose the spec
+    "lose_key",
     "verify",  # that a deployment which needs no change serves
 )
 

@@ -19,7 +19,9 @@
       ansible.builtin.file:
         path: /etc/trtd/{{ item | join('.') }}
         state: absent
-      loop: "{{ _trtd_steps.leave | reject('in', _trtd_undone) | product(['key', 'toml']) }}"
+      loop: >-
+        {{ _trtd_steps.lose_key | reject('in', _trtd_undone) | product(['key']) | list
+         + _trtd_steps.leave | reject('in', _trtd_undone) | product(['toml']) | list }}
 
 - name: Remove the environments before the last, unless something runs from them
   ansible.builtin.file:

@@ -1,7 +1,7 @@
 ---
 - name: Install the version's own unit
   ansible.builtin.command:
-    argv: ["{{ _trtd_trtctl }}", install, --json]
+    argv: ["{{ _trtd_trtctl }}", install, --json, "--bin-dir={{ _trtd_env }}/bin"]
   when: _trtd_mine.switch_version
   register: _trtd_step
   changed_when: _trtd_step.rc == 0
