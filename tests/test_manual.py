@@ -38,6 +38,17 @@ def test_the_reference_has_every_command():
     assert set(re.findall(r"^\| `trtctl ([\w-]+)", REFERENCE, re.MULTILINE)) == set(trtctl.commands)
 
 
+def test_the_reference_knows_which_commands_print_json():
+    def takes_json(command):
+        subcommands = getattr(command, "commands", {}).values()
+        options = [option for parameter in command.params for option in parameter.opts]
+        return "--json" in options or any(map(takes_json, subcommands))
+
+    plain = {name for name, command in trtctl.commands.items() if not takes_json(command)}
+    assert plain == {"keygen", "completion", "demo", "demo-model"}
+    assert "but `keygen`, `completion` and the demo's take `--json`" in REFERENCE
+
+
 def test_the_reference_has_every_field_state_and_role_of_the_status():
     kinds = (Status, view.MemberView, view.RankView, view.Endpoints)
     names = [field.name for kind in kinds for field in msgspec.structs.fields(kind)]

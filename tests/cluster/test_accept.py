@@ -17,6 +17,7 @@ def accept(deployment, *options):
     path = deployment.folder / "report.json"
     done = deployment.attempt("accept", deployment.spec, "--report", path, *options)
     report = json.loads(path.read_text())
+    assert "--json" not in options or json.loads(done.stdout) == report
     assert (done.returncode == 0) == report["passed"], done
     return report
 
@@ -41,16 +42,16 @@ def steps(report):
 def test_it_kills_a_rank_only_when_told_to_and_reports_no_secret(deploy, tiny, tmp_path):
     (tmp_path / "secrets").write_text("HF_TOKEN=hush-from-the-file\n")
     deployment = deploy(ranks=2, env_file="secrets", env={"SITE_NAME": "hush-from-the-spec"})
-    assert steps(accept(deployment))[-1] == ("serve", False)
+    assert steps(accept(deployment))[0] == ("serve", False)
 
     first, second = deployment.hosts
     deployment.start(first).until(lambda status: status["host"], "the daemon")
     cut = interrupted(deployment)
-    assert (cut["passed"], len(cut["steps"]), cut["status"]["state"]) == (False, 1, "waiting")
+    assert (cut["passed"], cut["steps"], cut["status"]["state"]) == (False, [], "waiting")
 
-    before = deployment.start(second).serving()
-    usual = [("check", True), ("serve", True), ("collective", True), ("tokens", True)]
-    assert steps(accept(deployment)) == usual
+    usual = [("serve", True), ("check", True), ("collective", True), ("tokens", True)]
+    assert steps(accept(deployment.start(second), "--json")) == usual
+    before = deployment.serving()
     absent = accept(deployment, "--kill-rank", "2")
     assert (steps(absent)[-1], causes(absent["steps"][-1])) == (
         ("recovery", False),
@@ -78,5 +79,6 @@ def test_a_model_that_fails_to_load_ends_the_run_with_its_cause(deploy):
 
     report = accept(deployment, "--kill-rank", "0")
 
-    assert steps(report)[-1] == ("serve", False)
-    assert "model-load-failed" in causes(report["steps"][-1])
+    assert [name for name, _ in steps(report)] == ["serve", "check"]
+    assert not report["passed"]
+    assert "model-load-failed" in causes(report["steps"][0])

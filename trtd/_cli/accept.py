@@ -27,24 +27,31 @@ from trtd._cli.status import timeout_option
     help="Where to write the report. Default: trtd-report.json.",
 )
 @timeout_option
-def accept(spec: daemons.Target, kill_rank: int | None, path: Path, timeout: float | None) -> None:
+@output.json_option
+def accept(
+    spec: daemons.Target, kill_rank: int | None, path: Path, timeout: float | None, as_json: bool
+) -> None:
     """Try a deployment from end to end, and write a report that can go with a bug.
 
-    It runs every check, waits until the model serves, tries MPI between the hosts, and asks for
+    It waits until the model serves, runs every check, tries MPI between the hosts, and asks for
     tokens. Without --kill-rank it disturbs nothing. It exits 1 unless every step passes.
     """
     from trtd._cli import acceptance, acceptance_report
 
-    run, steps, passed = acceptance.Run(spec, timeout), [], False
+    run, steps, passed = acceptance.Run(spec, timeout, narrate=not as_json), [], False
     path.open("a").close()  # first, so that a wrong path costs no run
     Interruption()
     try:
         for step in run.steps(kill_rank):
             steps.append(step)
-            output.say(f"{'passed' if step.passed else 'FAILED'}  {step.name}: {step.summary}")
-            output.print_findings(each for each in step.findings if each.severity != "note")
+            if not as_json:
+                output.say(f"{'passed' if step.passed else 'FAILED'}  {step.name}: {step.summary}")
+                output.print_findings(each for each in step.findings if each.severity != "note")
         passed = all(step.passed for step in steps)
     finally:  # a run that hangs until Ctrl-C is the one most worth a report
-        acceptance_report.write(path, run, steps, passed=passed)
-        output.say(f"The report is in {path}. It has hosts and paths, but no key, secret or log.")
+        report = acceptance_report.write(path, run, steps, passed=passed)
+        if as_json:
+            output.print_json(report)
+        else:
+            output.say(f"The report is in {path}, with hosts and paths, and no key, secret or log.")
     sys.exit(0 if passed else 1)

@@ -36,8 +36,8 @@ Outcome = tuple[str, tuple[Finding, ...]]
 
 
 class Run:
-    def __init__(self, target: daemons.Target, timeout: float | None) -> None:
-        self.target, self._timeout = target, timeout
+    def __init__(self, target: daemons.Target, timeout: float | None, *, narrate: bool) -> None:
+        self.target, self._timeout, self._narrate = target, timeout, narrate
         self.links: tuple[Link, ...] = ()
         if not (status := self.look()).spec:
             remedy = "Run this once the job has started, as after `trtctl wait --job ID`."
@@ -50,8 +50,8 @@ class Run:
         return self.status
 
     def steps(self, kill_rank: int | None) -> Iterator[Step]:
-        yield _step("check", self._check)
         yield (serving := _step("serve", self._serve))
+        yield _step("check", self._check)  # not before: a host that is yet to join fails it
         if not serving.passed:
             return
         yield _step("collective", self._collective)
@@ -72,7 +72,7 @@ class Run:
             # It gives up at the first failure that it has not seen before.
             seen = max(after, status.last_incident.generation if status.last_incident else 0)
             (status, *_), _ = until_serving(
-                self.target, self._timeout, seen, narrate=True, once=True
+                self.target, self._timeout, seen, narrate=self._narrate, once=True
             )
             self.status = status
         if status.state == "serving" and status.generation > after:

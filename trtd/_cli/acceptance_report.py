@@ -45,7 +45,7 @@ class Report(msgspec.Struct, frozen=True, kw_only=True):
     incidents: tuple[Failure, ...]
 
 
-def write(path: Path, run: Run, steps: Sequence[Step], *, passed: bool) -> None:
+def write(path: Path, run: Run, steps: Sequence[Step], *, passed: bool) -> Report:
     with contextlib.suppress(TrtdError):
         run.look()
     report = Report(
@@ -61,6 +61,7 @@ def write(path: Path, run: Run, steps: Sequence[Step], *, passed: bool) -> None:
         incidents=tuple(_failures(run.target))[-_INCIDENTS:],
     )
     path.write_bytes(msgspec.json.format(msgspec.json.encode(report)) + b"\n")
+    return report
 
 
 def _settings(spec_path: Path) -> dict[str, object]:
