@@ -54,6 +54,15 @@ def test_with_only_a_repository_it_is_for_this_host_and_keeps_a_link(tmp_path, h
     assert spec.model_repository == here / "my llama@2"
 
 
+def test_the_link_that_led_to_the_current_folder_is_kept(tmp_path, here, monkeypatch):
+    engine_repository(here, tp=2)
+    (tmp_path / "current").symlink_to(here)
+    for named, folder in ((tmp_path / "current",) * 2, (tmp_path, here)):
+        monkeypatch.setenv("PWD", str(named))
+        init("repository", "m.toml", "--force")
+        assert read_spec(here / "m.toml").model_repository == folder / "repository"
+
+
 def test_the_commented_keys_can_be_switched_on(tmp_path, here):
     init(engine_repository(tmp_path, tp=4), "m.toml", "--hosts", "gpu[01-05]")
     path = here / "m.toml"
@@ -129,7 +138,7 @@ def test_a_file_is_replaced_only_by_force(tmp_path, here):
 def test_a_units_spec_is_readable_whatever_the_umask(tmp_path, monkeypatch, folder, mode):
     repository, path = engine_repository(tmp_path, tp=2), tmp_path / folder / "m.toml"
     (tmp_path / "etc").mkdir()
-    monkeypatch.setattr("trtd._cli.init.SPEC_FOLDER", tmp_path / "etc")
+    monkeypatch.setattr("trtd._spec.locate.SPEC_FOLDER", tmp_path / "etc")
     before = os.umask(0o077)
     try:
         init(repository, path)

@@ -46,6 +46,12 @@ def test_it_installs_once_and_replaces_its_own_files(root):
     assert "\nExecStart=/opt/new/trtd run %i\n" in (root / UNIT).read_text()
 
 
+def test_a_refusal_of_the_system_is_json_too(root):
+    (root / "etc/trtd").touch()
+    status, result = install(root)
+    assert (status, [each["cause"] for each in result["findings"]]) == (1, ["system-error"])
+
+
 def test_it_replaces_the_files_that_were_copied_from_the_first_release(root):
     shutil.copy(FIRST_RELEASE / "trtd@.service", root / UNIT)
     shutil.copy(FIRST_RELEASE / "trtd.sysusers", root / USERS)

@@ -78,6 +78,9 @@ def test_three_nodes_serve_through_a_killed_rank_and_a_killed_member_and_stop_un
     inherited = environment(site, first["ranks"][1])
     assert [name for name in inherited if name.startswith(("SLURM_", "PMI_"))] == []
     assert job.json("check")["hosts"] == {"checked": seats(first), "unseen": []}
+    accepted = job.json("accept", "--report=/dev/null")
+    assert (accepted["passed"], accepted["steps"][-1]["name"]) == (True, "tokens")
+    assert "none of the job's nodes" in json.dumps(accepted["steps"][1])
     foreign = job.json("status", user=OTHER, code=1)
     assert causes(foreign) == {"permission-denied"}
     assert OWNER in foreign["findings"][0]["remedy"]

@@ -13,6 +13,7 @@ import pytest
 
 from tests.cli.support import as_json, run, trtctl
 from tests.repositories import engine_repository
+from trtd._cli import checking
 from trtd._findings import Finding, TrtdError
 from trtd._gang.view import MemberView, RankView, View
 from trtd._slurm import meeting, policy
@@ -220,6 +221,21 @@ def test_a_spec_without_hosts_has_a_plan_and_passes_the_check_and_is_no_member(t
     for flags in ([], ["--offline"]):
         code, checked = as_json(tmp_path, "check", "m.toml", *flags)
         assert (code, checked["hosts"]) == (0, {"checked": [], "unseen": []})
+
+
+def test_the_allocation_reaches_the_gpus_that_the_spec_picks(tmp_path):
+    engine_repository(tmp_path, tp=8)
+    (tmp_path / "m.toml").write_text('model_repository = "repository"\ngpus = [2, 3, 4, 5]')
+    _, plan = as_json(tmp_path, "plan", "m.toml", "--assume-gpus=8")
+    assert plan["sbatch"] == ["--nodes=2", "--gpus-per-node=6"]
+
+
+def test_a_units_spec_without_hosts_fails_the_check(tmp_path, monkeypatch):
+    monkeypatch.setattr("trtd._spec.locate.SPEC_FOLDER", tmp_path)
+    engine_repository(tmp_path, tp=8)
+    (tmp_path / "m.toml").write_text('model_repository = "repository"')
+    (finding,) = checking.check("m", offline=True, deep=False, host=None).findings
+    assert (finding.cause, finding.severity) == ("spec-invalid", "error")
 
 
 def test_a_plain_run_in_an_allocation_takes_nothing_from_slurm(tmp_path, monkeypatch):

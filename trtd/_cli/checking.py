@@ -10,7 +10,7 @@ from trtd._checks.verdict import GpuBudget, Verdict, verdict
 from trtd._checks.waiver import waiving, waiving_doubts
 from trtd._findings import Finding, TrtdError, by_importance
 from trtd._model import offline as offline_rules
-from trtd._spec.locate import locate
+from trtd._spec.locate import is_for_a_unit, locate
 from trtd._spec.reader import read_spec
 from trtd._spec.schema import Spec
 
@@ -29,7 +29,8 @@ class Checked:
 
 def check(argument: str, *, offline: bool, deep: bool, host: str | None) -> Checked:
     try:
-        spec = read_spec(locate(argument), may_await_job=True)
+        path = locate(argument)
+        spec = read_spec(path, may_await_job=not is_for_a_unit(path))
     except TrtdError as error:
         return Checked(by_importance(error.findings), read="the spec")
     own = waiving_doubts(offline_rules.findings(spec), spec.waive)
@@ -52,11 +53,14 @@ def check(argument: str, *, offline: bool, deep: bool, host: str | None) -> Chec
 
 
 def _deep(spec: Spec, seen: "Sighting", judged: Verdict) -> Finding:
-    from trtd._host import deep, programs
+    from trtd._host import deep, network, programs
     from trtd._spec.secrets import read_env_file
 
     if not seen.inventories:
         return deep.skipped("no host was seen", "Run it on one of the spec's hosts.")
+    if spec.job and not network.own_hosts(spec):
+        remedy = "Run it inside the job, under `srun --jobid=ID --overlap --nodes=1`."
+        return deep.skipped("this machine is none of the job's nodes", remedy)
     if judged.layout is None:
         return deep.skipped("there is no plan", "Mend what else is wrong first.")
     secrets = {}

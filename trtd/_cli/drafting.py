@@ -51,8 +51,14 @@ class Draft:
 
 def full_path(repository: str) -> Path:
     """Links stay, since an update may turn one to a new version."""
-    path = Path(_checked("model_repository", repository)).absolute()
+    path = _current_folder() / Path(_checked("model_repository", repository))
     return Path(os.path.realpath(path)) if ".." in path.parts else path
+
+
+def _current_folder() -> Path:
+    """By the shell's name for it, which alone has the links that led there."""
+    named = Path(os.environ.get("PWD", ""))
+    return named if named.is_absolute() and named.resolve() == Path.cwd() else Path.cwd()
 
 
 def name_for(repository: Path) -> str:

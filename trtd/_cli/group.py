@@ -1,6 +1,7 @@
 """What both commands do around each of their subcommands."""
 
 import sys
+from collections.abc import Sequence
 
 import click
 
@@ -29,10 +30,7 @@ class Group(click.Group):
         try:
             return super().invoke(ctx)
         except TrtdError as error:
-            if ctx.meta.get(output.JSON_KEY):
-                output.print_json({"findings": error.findings})
-            else:
-                output.print_findings(error.findings, err=True)
+            _show(ctx, error.findings)
         except BrokenPipeError:
             raise  # click ends quietly
         except OSError as error:
@@ -42,8 +40,18 @@ class Group(click.Group):
                 message=f"{error.strerror or error}.",
                 remedy="Check the current folder, the paths given, and where the output goes.",
             )
-            output.print_findings([finding], err=True)
+            try:
+                _show(ctx, [finding])
+            except OSError:  # the output is what fails
+                output.print_findings([finding], err=True)
         sys.exit(1)
+
+
+def _show(ctx: click.Context, findings: Sequence[Finding]) -> None:
+    if ctx.meta.get(output.JSON_KEY):
+        output.print_json({"findings": findings})
+    else:
+        output.print_findings(findings, err=True)
 
 
 def _equip(command: click.Command, words: str) -> None:

@@ -9,7 +9,7 @@ import click
 
 from trtd._cli import output
 from trtd._findings import errors
-from trtd._spec.locate import SPEC_FOLDER, absolute, locate
+from trtd._spec.locate import is_for_a_unit, locate
 
 
 @click.command()
@@ -50,7 +50,7 @@ def init(
         "mpi_model": mpi_model,
     }
     draft = drafting.draft(path, {key: each for key, each in values.items() if each is not None})
-    is_for_unit = path == absolute(SPEC_FOLDER / f"{path.stem}.toml")
+    is_for_unit = is_for_a_unit(path) and path.suffix == ".toml"
     if is_for_unit:
         os.umask(0o022)  # the user trtd must read it, and a spec holds no secret
     drafting.write(path, draft.text, replace=force)

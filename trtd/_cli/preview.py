@@ -86,7 +86,9 @@ def _sbatch(spec: Spec, layout: Layout) -> tuple[str, ...]:
     nodes = f"--nodes={len(layout.seats)}"
     if spec.hosts[layout.head].declared_gpus is not None:
         return (nodes,)
-    return nodes, f"--gpus-per-node={layout.gpus_per_node}"
+    # Slurm gives a node's first GPUs, and `gpus` picks among those.
+    picked = (gpu.index + 1 for s in layout.seats if spec.hosts[s.host].gpus for gpu in s.gpus)
+    return nodes, f"--gpus-per-node={max([layout.gpus_per_node, *picked])}"
 
 
 def _offers(spec: Spec, assumed: int | None) -> tuple[Offers, str]:

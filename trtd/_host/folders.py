@@ -9,7 +9,7 @@ from pathlib import Path
 from trtd._findings import Finding, TrtdError
 from trtd._plan.names import short_hash
 from trtd._spec import job
-from trtd._spec.locate import SPEC_FOLDER, absolute
+from trtd._spec.locate import is_for_a_unit
 from trtd._spec.schema import Spec
 
 # systemd makes a folder for each deployment in these two.
@@ -81,7 +81,7 @@ def jobs_root() -> Path:
 
 def deployment_key(spec_path: Path) -> str:
     """Specs in other folders than /etc/trtd may share a name."""
-    if spec_path == absolute(SPEC_FOLDER / spec_path.name):
+    if is_for_a_unit(spec_path):
         return spec_path.stem
     return f"{spec_path.stem}-{short_hash(spec_path)}"
 

@@ -20,6 +20,10 @@ def locate(argument: str) -> Path:
     return absolute(Path(os.path.expanduser(argument)))
 
 
+def is_for_a_unit(path: Path) -> bool:
+    return path == absolute(SPEC_FOLDER / path.name)
+
+
 def absolute(path: Path) -> Path:
     # A symlinked file stays as it is: the link's name is the deployment's.
     return Path(os.path.realpath(path.parent), path.name)
