@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -218,14 +219,17 @@ def test_all_problems_come_at_once_in_the_order_of_the_file(path):
     assert [finding.where for finding in findings] == places
 
 
-def test_accents_in_a_path_under_an_ascii_locale(path):
-    write(path, 'model_repository = "/m"\nhostfile = "h\u00f4tes"')
+@pytest.mark.parametrize(
+    "line", ['hostfile = "\u00f4"', 'env.A = "\u00f4"', 'server_args = ["\u00f4"]']
+)
+def test_accents_for_the_system_under_an_ascii_locale(path, line):
+    write(path, f'model_repository = "/m"\n{line}')
     code = "import pathlib, sys, trtd._spec.reader as r; r.read_spec(pathlib.Path(sys.argv[1]))"
     env = os.environ | {"LC_ALL": "C", "PYTHONUTF8": "0"}
     run = subprocess.run(
         [sys.executable, "-c", code, path], env=env, capture_output=True, text=True, check=False
     )
-    assert f"TrtdError: {path}:2: The path has letters that this locale lacks" in run.stderr
+    assert re.search(rf"{re.escape(str(path))}:2: .* letters that this locale lacks", run.stderr)
 
 
 def test_what_a_spec_says_of_its_model(path):

@@ -4,6 +4,7 @@ from trtd._spec import secrets
 from trtd._spec.document import Document
 from trtd._spec.keys import KEYS
 from trtd._spec.tables import Values, misplaced
+from trtd._spec.text import USE_UTF8, fits_locale
 
 
 def read_env(document: Document, table: Values) -> dict[str, str]:
@@ -34,6 +35,8 @@ def _variable_problem(name: str, value: object) -> tuple[str, str] | None:
         )
     if type(value) not in (str, int) or "\0" in str(value):
         return f"The value of {name} must be text or a whole number.", "Put it in quotes."
+    if not fits_locale(str(value)):
+        return f"The value of {name} has letters that this locale lacks.", USE_UTF8
     if secrets.VARIABLE_USE.search(str(value)):
         return (
             f"The value of {name} uses a variable, and variables are not expanded in a spec.",

@@ -1,7 +1,6 @@
 """The spec's keys, and what each takes when looked at alone."""
 
 import ipaddress
-import os
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -13,7 +12,7 @@ from msgspec import Meta
 
 from trtd._spec import hostlist
 from trtd._spec.schema import MAX_WORLD_SIZE, PORT_SPAN, Ports, ProbeValue
-from trtd._spec.text import quoted
+from trtd._spec.text import fits_locale, quoted
 
 _MAX_SECONDS = 365 * 24 * 3600
 _MAX_GPUS = 1024
@@ -51,11 +50,10 @@ def _path(text: str) -> Path:
         )
     if text.startswith("$") or "${" in text:
         raise ValueError("The path holds a variable, and variables are not expanded in a spec.")
+    if not fits_locale(text):
+        raise ValueError("The path has letters that this locale lacks; use a UTF-8 one.")
     try:
-        os.fsencode(text)
         return Path(text).expanduser()
-    except UnicodeEncodeError:
-        raise ValueError("The path has letters that this locale lacks; use a UTF-8 one.") from None
     except RuntimeError:
         raise ValueError(f"The home folder in {quoted(text)} is not known here.") from None
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from trtd._findings import Finding, TrtdError
-from trtd._spec.text import MAX_PROBLEMS, read_text
+from trtd._spec.text import MAX_PROBLEMS, USE_UTF8, fits_locale, read_text
 
 VARIABLE_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 VARIABLE_USE = re.compile(r"\$[A-Za-z_{(]")
@@ -89,6 +89,8 @@ def _read_line(line: str) -> tuple[str, str]:
             "This line selects GPUs, which trtd does for each host.",
             "Remove it, and use `gpus` in the spec.",
         )
+    if not fits_locale(match[2]):
+        raise ValueError("This line has letters that this locale lacks.", USE_UTF8)
     return match[1], _read_value(match[2])
 
 

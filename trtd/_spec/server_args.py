@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Iterator
 
-from trtd._spec.text import quoted
+from trtd._spec.text import USE_UTF8, fits_locale, quoted
 
 # With the spec's key to use instead, where there is one.
 _OWN_FLAGS = {
@@ -55,6 +55,8 @@ def refusals(arguments: Iterable[str]) -> Iterator[tuple[str, str]]:
             )
         elif "\0" in argument:
             yield "An item of `server_args` holds a NUL character.", "Remove the character."
+        elif not fits_locale(argument):
+            yield "An item of `server_args` has letters that this locale lacks.", USE_UTF8
         elif re.match(r"\s+--|--[\w-]+\s|--.*\s--[a-z]", argument):
             yield (
                 f"The item of `server_args` with {quoted(flag)} has blanks between arguments, "

@@ -1,12 +1,14 @@
 """Reading the small files that operators write, and quoting from them."""
 
 import json
+import os
 import stat
 from pathlib import Path
 
 from trtd._findings import ConditionError, Finding, TrtdError
 
 MAX_CHARACTERS = 1024 * 1024
+USE_UTF8 = "Run trtd in a UTF-8 locale, as with LC_ALL=C.UTF-8."
 MAX_PROBLEMS = 50  # past this, it is the wrong file
 
 
@@ -41,3 +43,12 @@ def read_text(
 def quoted(text: str) -> str:
     """Users' text for a message: short, on one line, and with invisible characters shown."""
     return json.dumps(text if len(text) <= 80 else f"{text[:77]}...")
+
+
+def fits_locale(text: str) -> bool:
+    """Whether it can be a path, an argument or a variable of a process."""
+    try:
+        os.fsencode(text)
+    except UnicodeEncodeError:
+        return False
+    return True
