@@ -19,7 +19,7 @@ from trtd._mesh import wire
 
 pytestmark = pytest.mark.hosts
 
-FAILED = 2
+FAILED, UNREACHABLE = 2, 4
 UNIT = "/etc/systemd/system/trtd@.service"
 NEXT_VERSION = "99.0.0"
 ODD_TEXT = "a \"b\" 'c' \\n \\ $HOME %i #d\té 🙂 [x] = y"
@@ -99,10 +99,11 @@ def test_a_second_run_changes_nothing(estate):
 
 def test_a_deployment_is_not_changed_on_some_of_its_hosts(estate):
     before = estate.files()
-    with changed(estate.chat["spec"], stop_timeout=7):
-        estate.controller.unreachable = {"node3"}
-        run = estate.play("rollout.yml", "--limit=!node1", status=FAILED)
-        estate.controller.unreachable = set()
+    with (
+        changed(estate.chat["spec"], stop_timeout=7),
+        changed(vars(estate.controller), unreachable={"node3"}),
+    ):
+        run = estate.play("rollout.yml", "--limit=!node1", status=UNREACHABLE)
     assert run.says("chat: Its hosts change together, and node1, node3 cannot be reached")
     assert estate.files() == before
 
