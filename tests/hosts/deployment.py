@@ -84,10 +84,15 @@ class Deployment:
 
     def _glance(self, host):
         """The status, if a daemon gives it. A trtctl in a loop would take a core from the ranks."""
-        for path in Path(f"/proc/{host.init}/root/run/trtd/{self.name}").glob("*.sock"):
+        root = self.root(host)
+        for path in root.glob(f"run/trtd/{self.name}/*.sock") if root else ():
             with contextlib.suppress(TrtdError):
                 return json.loads(msgspec.json.encode(Client(path).status()))
         return None
+
+    def root(self, host):
+        """Its files, as this machine sees them. None while it has no power."""
+        return host.init and Path(f"/proc/{host.init}/root")
 
     def serving(self, host, *, after=0):
         """The status, once this host sees a generation later than `after` serve."""

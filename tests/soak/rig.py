@@ -20,9 +20,7 @@ from tests.hosts.cluster import SHARE
 from tests.hosts.deployment import PROMPT
 from tests.hosts.recovery import Service, seats
 from tests.hosts.test_haproxy import PROXY, start_haproxy
-from trtd._daemon.client import Client
 from trtd._demo.reference import weights
-from trtd._findings import TrtdError
 from trtd._gang.view import View
 
 SIZE = 4  # with the proxy
@@ -134,14 +132,10 @@ class Rig(Service):
             raise TimeoutError(f"{error} It has {[each[:120] for each in found]}") from None
 
     def status(self, host):
-        root = self.root(host)
-        for path in root.glob(f"run/trtd/{self.name}/*.sock") if root else ():
-            with contextlib.suppress(TrtdError):
-                return msgspec.to_builtins(Client(path).status())
-        return _NO_ANSWER
+        return self._glance(host) or _NO_ANSWER
 
     def root(self, host):
-        """Its files, as this machine sees them. None while it has no power."""
+        """The host may be losing its power."""
         init = self.process(host, 1)
         return init and Path(f"/proc/{init.pid}/root")
 
