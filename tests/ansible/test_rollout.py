@@ -22,7 +22,7 @@ pytestmark = pytest.mark.hosts
 FAILED, UNREACHABLE = 2, 4
 UNIT = "/etc/systemd/system/trtd@.service"
 NEXT_VERSION = "99.0.0"
-ODD_TEXT = "a \"b\" 'c' \\n \\ $HOME %i #d\té 🙂 [x] = y"
+ODD_TEXT = "a \"b\" 'c' \\n \\ $1 $$ %i #d\té 🙂 [x] = y"
 LOUDLY = ("-vvv", "--diff")
 
 
