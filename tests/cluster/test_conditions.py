@@ -66,5 +66,7 @@ def test_a_state_file_that_is_cut_short_is_kept_and_serving_goes_on(deploy):
     assert deployment.ask(status) == answer
     assert "state-damaged" in causes(status)
     assert status["generation"] == 2  # the other member remembers
-    assert [path.read_bytes() for path in state.parent.glob("*.unreadable")] == [cut]
-    assert deployment.incidents() == []
+    (kept,) = state.parent.glob("*.unreadable")
+    assert (kept.read_bytes(), deployment.incidents()) == (cut, [])
+    kept.unlink()
+    deployment.until(lambda status: "state-damaged" not in causes(status), "the warning to go")

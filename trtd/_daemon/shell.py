@@ -57,7 +57,7 @@ class Shell:
 
     def start(self) -> None:
         self.store.remember(self.node.member.memory)
-        self.warn("damage", self.store.damage)
+        self._tasks.start(self.store.tell_of_damage(self.warn))
         self._tasks.start(self.store.keep(self.warn))
         self._tasks.start(self._tick())
 

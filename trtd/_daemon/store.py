@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import os
 import time
 from collections.abc import Callable
 from functools import partial
@@ -24,6 +25,7 @@ class Store:
         self.folder = folder
         self.log_root = folder / "logs"
         self.damage: Finding | None = None
+        self._set_aside: Path | None = None
         self.incarnation = time.time_ns() // 1_000_000
         self.memory = Memory()
         self._unsaved: dict[Generation, Incident] = {}
@@ -40,11 +42,19 @@ class Store:
         except (OSError, ValueError) as error:
             aside = path.with_name(f"{path.name}.{self.incarnation}.unreadable")
             with contextlib.suppress(OSError):
-                path.rename(aside)
+                self._set_aside = path.rename(aside)
             self.damage = _unreadable(path, aside, error)
             return
         self.incarnation = max(self.incarnation, state.incarnation + 1)
         self.memory = state.memory
+
+    async def tell_of_damage(self, warn: Warn) -> None:
+        """Until the operator removes the damaged file, and so shows that they know."""
+        warn("damage", self.damage)
+        if self._set_aside:
+            while await in_thread(partial(os.path.lexists, self._set_aside)):  # noqa: ASYNC110
+                await asyncio.sleep(_RETRY_INTERVAL)
+            warn("damage", None)
 
     def remember(self, memory: Memory) -> None:
         if memory.incident and memory.incident != self.memory.incident:
@@ -100,7 +110,8 @@ def _unreadable(path: Path, aside: Path, error: Exception) -> Finding:
         where=str(path),
         message=f"It cannot be read ({reason}), so this host has forgotten its quarantine and "
         f"whether it was drained. The file is kept as {aside.name}.",
-        remedy="Check `trtctl quarantine list`, and drain the host again if it should be.",
+        remedy="Check `trtctl quarantine list`, and drain the host again if it should be. Then "
+        "remove that file.",
     )
 
 
