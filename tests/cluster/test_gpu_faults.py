@@ -58,6 +58,8 @@ def test_only_a_fatal_xid_quarantines_and_only_an_operator_ends_that(served):
         "the wait",
     )
     assert "gpu-quarantined" in causes(status)
+    unheard = deployment.attempt("quarantine", "clear", "--host", SPARE)
+    assert (unheard.returncode, "host-absent" in unheard.stderr) == (1, True)
     assert "back in use" in deployment.trtctl("quarantine", "clear", "--host", WORKER, "--gpu", "0")
     assert deployment.ask(deployment.serving(after=2)) == answer
     assert quarantine(deployment) == []

@@ -183,6 +183,16 @@ def test_a_quarantine_outlives_all_daemons_until_it_is_cleared():
     assert until_launch(world) < 1
 
 
+def test_a_member_shows_its_own_quarantine_before_the_head_knows_of_it():
+    world, _ = serving()
+    world.cut(["h1"])
+    world.fail_gpu("h2")
+    world.run(0.1)
+    status = world.status("h2")
+    assert status.head == "h1"
+    assert [each.host for each in status.members if each.quarantine] == ["h2"]
+
+
 def test_a_spare_s_failed_gpu_restarts_nothing():
     world, job = serving(4, spares=1)
     world.fail_gpu("h4")

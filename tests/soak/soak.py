@@ -145,6 +145,7 @@ class Soak:
         for host in rig.hosts:
             host.run("systemctl", "start", "--no-block", rig.unit)
         rig.wait_for_members()
+        rig.hosts[0].run("trtctl", "quarantine", "clear", "--all")
 
     def _sample(self, status):
         samples = usage.sample(self._rig, status)

@@ -56,9 +56,11 @@ def clear(
     """Put repaired GPUs back in use. A model that serves stays where it is."""
     daemon = daemons.connect(spec)
     host = None if host is None else daemon.host_named(host)
+    # Only the host itself knows for sure. One that cannot be asked is not said to have none.
+    status = daemon.client.ask(protocol.GetStatus(), protocol.Status, host)
     chosen = [
         (where, entry)
-        for where, entry in _entries(daemon.status)
+        for where, entry in _entries(status)
         if host in (None, where) and gpu in (None, entry.id, str(entry.index))
     ]
     remedy = "See them with `trtctl quarantine list`."

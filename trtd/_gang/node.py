@@ -71,7 +71,14 @@ def status(node: Node, now: float) -> View:
         view = describe_alone(node.member, node.config)
     causes = {finding.cause for finding in view.findings}
     news = [each for each in inboxes.warnings(node.inbox, now) if each.cause not in causes]
-    return msgspec.structs.replace(view, findings=by_importance([*view.findings, *news]))
+    # The head's copy lags, and an operator clears what is shown.
+    own, quarantine = node.config.host, node.member.memory.quarantine
+    members = tuple(
+        msgspec.structs.replace(each, quarantine=quarantine) if each.host == own else each
+        for each in view.members
+    )
+    findings = by_importance([*view.findings, *news])
+    return msgspec.structs.replace(view, members=members, findings=findings)
 
 
 def could_do_without(node: Node, host: str) -> bool:
