@@ -5,7 +5,9 @@ import shlex
 
 import msgspec
 
+from benchmarks.outside import until
 from tests.hosts.deployment import Deployment
+from tests.hosts.host import Host
 
 USUAL, TUNED = "mpirun.service", "mpirun-tuned.service"
 _NETWORK = "198.18.0.0/24"
@@ -48,11 +50,10 @@ def install(deployment: Deployment, ranks: int) -> None:
     for worker in workers:
         worker.write("/root/.ssh/authorized_keys", head.run("cat", "/root/.ssh/id_ed25519.pub"))
         worker.write("/etc/ssh/sshd_config.d/quick.conf", _SSHD)
-        worker.run("systemctl", "start", "ssh")
         known += f"{worker.name} {worker.run('cat', '/etc/ssh/ssh_host_ed25519_key.pub')}"
     head.write("/root/.ssh/known_hosts", known)
     for worker in workers:
-        head.run("systemd-run", "ssh", "-NM", "-oControlPath=/run/ssh-%h", worker.name)
+        connect(head, worker)
 
     spec = msgspec.toml.decode(head.run("cat", deployment.spec_path))
     for unit, parameters in ((USUAL, _MPI), (TUNED, _MPI | _TUNING)):
@@ -60,6 +61,16 @@ def install(deployment: Deployment, ranks: int) -> None:
         text = _UNIT.format(command=shlex.join(command).replace("%", "%%"))
         head.write(f"/etc/systemd/system/{unit}", text)
     head.run("systemctl", "daemon-reload")
+
+
+def connect(head: Host, worker: Host) -> None:
+    """Starts its sshd, and the tuned mpirun's lasting connection. Neither outlives a power cut."""
+    worker.run("systemctl", "start", "ssh")
+    unit, socket = f"ssh-{worker.name}", f"/run/ssh-{worker.name}"
+    head.attempt("systemctl", "stop", unit)
+    master = ("ssh", "-NM", f"-oControlPath={socket}", worker.name)
+    head.run("systemd-run", "--collect", f"--unit={unit}", *master)
+    until(lambda: head.attempt("test", "-S", socket).returncode == 0)
 
 
 def _command(spec: dict, hosts: list[str], parameters: dict[str, str]) -> list[str]:

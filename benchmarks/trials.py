@@ -10,7 +10,7 @@ from pathlib import Path
 
 import psutil
 
-from benchmarks import outside
+from benchmarks import baseline, outside
 from benchmarks.outside import until
 from tests.hosts.cluster import Cluster
 from tests.hosts.deployment import Deployment, finish
@@ -69,6 +69,7 @@ class Trials:
         with self._running(spare=True):
             self._recover("power", "Power cut", self._worker.power_off)
             self._worker.power_on()
+        baseline.connect(self._head, self._worker)
 
     def idle(self) -> None:
         with self._running(spare=True):
