@@ -23,7 +23,6 @@ from trtd._gang.config import HEARTBEAT, Config
 from trtd._gang.memory import Memory
 from trtd._gang.messages import Message
 from trtd._gang.pin import Edition
-from trtd._host import ports
 from trtd._host.tasks import Tasks
 from trtd._mesh import keys, wire
 from trtd._mesh.transport import Mesh
@@ -34,6 +33,7 @@ from trtd._spec.schema import HostSettings, Ports, Spec
 GPUS = 8
 TARGET_SECONDS = 2.0
 _MOST_HEADS = 8
+_PORT_BASE = 32100
 LINEAR = 1.5  # the most that the cost of each host may grow by
 
 
@@ -116,14 +116,13 @@ class Run:
 
     async def measure(self, size: int, key: keys.Key) -> Cost:
         hosts = [f"127.1.{number // 200}.{number % 200 + 1}" for number in range(size)]
-        base = next(base for base in range(32100, 32700, 100) if ports.is_unused(base + 3))
         spec = Spec(
             name="gather",
             path=Path("gather.toml"),
             model_repository=Path("models"),
             hosts=dict.fromkeys(hosts, HostSettings()),
             key_file=Path("cluster.key"),
-            ports=Ports.from_base(base),
+            ports=Ports.from_base(_PORT_BASE),
         )
         tasks = Tasks(lambda error: sys.exit(repr(error)))
         async with contextlib.AsyncExitStack() as stack:
