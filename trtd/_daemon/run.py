@@ -22,7 +22,7 @@ from trtd._gang import events
 from trtd._gang.describe import outcome_sentence
 from trtd._gang.messages import Outcome
 from trtd._gang.view import View
-from trtd._host import folders, locks, network
+from trtd._host import folders, locks, memory, network
 from trtd._host.background import in_thread
 from trtd._host.systemd import Notifier
 from trtd._host.tasks import Tasks
@@ -37,6 +37,7 @@ from trtd._words import printable
 EXIT_STATUS = {"stopped": 0, "failed": 1, "refused": os.EX_CONFIG}
 _WATCHDOG_INTERVAL = 2.0
 _RETRY_INTERVAL = 2.0
+_TIDY_DELAY = 0.25  # after the first token, so that no recovery waits for it
 _ALREADY_RUNNING = "already-running"
 
 
@@ -60,6 +61,7 @@ class _Daemon:
         self._tasks = Tasks(self._on_crash)
         self._shell: Shell | None = None
         self._told: View | None = None
+        self._tidied = 0  # the last generation that served
         self._ended: asyncio.Future[Outcome] = asyncio.get_running_loop().create_future()
 
     async def run(self) -> int:
@@ -144,6 +146,9 @@ class _Daemon:
     def _tell(self, view: View) -> None:
         if view == self._told or view.state in EXIT_STATUS:  # the end is told once, at the exit
             return
+        if view.state == "serving" and view.generation != self._tidied:
+            self._tidied = view.generation
+            asyncio.get_running_loop().call_later(_TIDY_DELAY, memory.give_back)
         self._told = view
         self._narrator.tell(view, time.monotonic())
         self._notifier.status(view.summary)
