@@ -71,6 +71,7 @@ class _Daemon:
             if number is signal.SIGINT or signal.getsignal(number) is not signal.SIG_IGN:  # nohup
                 loop.add_signal_handler(number, self._on_signal)
         _raise_limits()
+        memory.keep_one_heap()
         keeper.adopt_orphans()
         self._tasks.start(self._feed_watchdog())
         self._tasks.start(self._live())

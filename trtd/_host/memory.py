@@ -1,14 +1,23 @@
-"""Gives back the memory that this process no longer uses."""
+"""Keeps this process from holding on to memory that it no longer uses."""
 
 import ctypes
 import gc
 
+_M_MMAP_THRESHOLD, _M_ARENA_MAX = -3, -8
+_LARGE_BYTES = 128 << 10
+
+
+def keep_one_heap() -> None:
+    """Call it before any thread starts.
+
+    glibc would give each thread a heap, which keeps the largest buffer that it has ever held.
+    """
+    libc = ctypes.CDLL(None)
+    libc.mallopt(_M_ARENA_MAX, 1)
+    libc.mallopt(_M_MMAP_THRESHOLD, _LARGE_BYTES)  # its default, but it no longer rises
+
 
 def give_back() -> None:
-    """It takes some 20 ms.
-
-    Python looks for old cycles, such as an ended generation, only once they are a quarter of all
-    objects. And glibc keeps what each thread has freed, such as the buffer of a file's hash.
-    """
+    """Python would leave old cycles, such as an ended generation, until they are many."""
     gc.collect()
     ctypes.CDLL(None).malloc_trim(ctypes.c_size_t(0))
