@@ -1,12 +1,18 @@
 """`trtctl check --collective` on loopback. Broken networks are among the tests of hosts."""
 
 import json
+import os
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 
 from tests.cluster.loopback import causes
+from tests.hosts import waiting
+from trtd._cli import daemons
+from trtd._collective.result import Result
+from trtd._daemon import protocol
 
 pytestmark = pytest.mark.cluster
 
@@ -43,12 +49,40 @@ def test_it_passes_and_measures_beside_a_model_that_goes_on_serving(deploy):
     assert deployment.leftovers("0") == []
 
 
+def test_it_waits_for_a_plan_that_is_on_its_way(deploy):
+    deployment = deploy(ranks=2, gather_timeout=waiting.PATIENCE)
+    head, worker = deployment.hosts
+    deployment.start(head).until(lambda status: status["head"] == head, "a head")
+    with mock.patch.dict(os.environ, deployment.env):
+        client = daemons.connect(str(deployment.spec)).client
+
+    def results():
+        return client.ask(protocol.GetCollective(), list[Result])
+
+    client.ask(protocol.StartCollective(), type(None))
+    assert results() == []
+    deployment.start(worker)
+    (result,) = waiting.until(results, "the test to end")
+    assert "collective-passed" in {finding.cause for finding in result.findings}
+
+
+def test_it_says_why_no_plan_is_on_its_way(deploy):
+    deployment = deploy(ranks=2, gather_timeout=0)
+    head, worker = deployment.hosts
+    deployment.start(head).until(lambda status: status["head"] == head, "a head")
+    code, report = collective(deployment)
+    (finding,) = [each for each in report["findings"] if each["cause"] == "collective-failed"]
+    assert code == 1
+    assert finding["message"].startswith(f"There is no plan to test. Waiting for {worker}")
+
+
 def test_a_python_without_mpi4py_is_named(deploy, triton, tmp_path):
     python = tmp_path / "bin/python3"
     python.parent.mkdir()
     python.write_text(f'#!/bin/sh\nexec "{sys.executable}" -S "$@"\n')
     python.chmod(0o755)
-    deployment = deploy(ranks=2, env={"PATH": f"{python.parent}:{triton.env['PATH']}"}).start()
+    env = {"PATH": f"{python.parent}:{triton.env['PATH']}"}
+    deployment = deploy(ranks=2, env=env, gather_timeout=waiting.PATIENCE).start()
     deployment.until(lambda status: status["generation"], "a launch")
     code, report = collective(deployment)
     assert code == 1

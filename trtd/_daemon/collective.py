@@ -11,6 +11,8 @@ from trtd._findings import TrtdError, refusal
 from trtd._host.tasks import Tasks
 from trtd._plan.layout import Layout
 
+_POLL_SECONDS = 0.05
+
 
 class Collective:
     def __init__(self, shell: Shell, tasks: Tasks, ask: lead.Ask) -> None:
@@ -25,12 +27,8 @@ class Collective:
         """A test that is running serves this caller too."""
         if self._leading and not self._leading.done():
             return
-        head = self._shell.node.head
-        layout = (head.gang.layout if head.gang else head.plan.layout) if head else None
-        if layout is None:
-            raise _refusal(f"There is no plan to test. {self._shell.view().summary}")
         self._result = None
-        self._leading = self._tasks.start(self._lead(layout))
+        self._leading = self._tasks.start(self._lead())
 
     def result(self) -> Result | None:
         if self._leading is None:
@@ -49,8 +47,21 @@ class Collective:
             )
         return await part.obey(order)
 
-    async def _lead(self, layout: Layout) -> None:
-        self._result = await lead.run(layout, self._ask)
+    async def _lead(self) -> None:
+        if layout := await self._layout():
+            self._result = await lead.run(layout, self._ask)
+        else:
+            error = _refusal(f"There is no plan to test. {self._shell.view().summary}")
+            self._result = Result(findings=error.findings)
+
+    async def _layout(self) -> Layout | None:
+        """A model that keeps failing is the usual reason to test, and has no plan between tries."""
+        while head := self._shell.node.head:
+            layout = head.gang.layout if head.gang else head.plan.layout
+            if layout or head.stranded:
+                return layout
+            await asyncio.sleep(_POLL_SECONDS)
+        return None
 
 
 def _refusal(message: str, where: str = "") -> TrtdError:
