@@ -40,7 +40,7 @@ class Cgroup:
         for folder in self._tree():
             with contextlib.suppress(OSError):  # removed meanwhile
                 pids.update(map(int, (folder / "cgroup.procs").read_text().split()))
-        return pids
+        return pids - {0}  # one that is just ending may read as 0, which to kill() is this group
 
     def destroy(self):
         waiting.until(self._try_to_destroy, f"the processes in {self.folders[0]} to end")
