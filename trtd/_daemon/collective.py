@@ -11,8 +11,6 @@ from trtd._findings import TrtdError, refusal
 from trtd._host.tasks import Tasks
 from trtd._plan.layout import Layout
 
-_POLL_SECONDS = 0.05
-
 
 class Collective:
     def __init__(self, shell: Shell, tasks: Tasks, ask: lead.Ask) -> None:
@@ -22,6 +20,8 @@ class Collective:
         self._leading: asyncio.Task[None] | None = None
         self._result: Result | None = None
         self._part: Part | None = None
+        self._changed = asyncio.Event()
+        shell.observers.append(self._changed.set)
 
     def start(self) -> None:
         """A test that is running serves this caller too."""
@@ -60,7 +60,8 @@ class Collective:
             layout = head.gang.layout if head.gang else head.plan.layout
             if layout or head.stranded:
                 return layout
-            await asyncio.sleep(_POLL_SECONDS)
+            self._changed.clear()
+            await self._changed.wait()
         return None
 
 
