@@ -176,8 +176,9 @@ def test_a_model_that_crashes_at_each_start_backs_off_until_it_is_retried(deploy
     incidents = deployment.incidents()
     assert list(map(faults.verdict, incidents)) == [("model-load-failed", HEAD, 0)] * 4
     assert "error: later" in incidents[-1]["message"]
-    for seconds in (0.5, 1):
-        assert f"Backing off for {seconds} s" in deployment.log(HEAD)
+    # A short back-off can be over before the next survey is, and then no status or log tells of it.
+    for incident, seconds in zip(incidents[1:3], (0.5, 1), strict=True):
+        assert round(incident["phases"]["replan"], 2) >= seconds
 
     deployment.trtctl("retry", deployment.spec)
     status = deployment.until(
