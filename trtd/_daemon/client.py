@@ -1,6 +1,7 @@
 """trtctl's end of a daemon's control socket."""
 
 import socket
+import struct
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
@@ -9,8 +10,9 @@ from trtd._daemon import protocol
 from trtd._findings import Finding, TrtdError
 
 T = TypeVar("T")
-_STATUS_SECONDS = 2.0
-_OTHER_SECONDS = 10.0
+_STATUS_SECONDS = 2
+_OTHER_SECONDS = 10
+_TIMEVAL = struct.Struct("ll")
 
 
 class NoDaemonError(TrtdError):
@@ -27,15 +29,17 @@ class Client:
     def ask(self, request: protocol.Request, answer: type[T], host: str | None = None) -> T:
         return self._ask(protocol.question(request, host=host), answer, _OTHER_SECONDS)
 
-    def _ask(self, question: bytes, body: type[T], seconds: float) -> T:
+    def _ask(self, question: bytes, body: type[T], seconds: int) -> T:
         try:
             with socket.socket(socket.AF_UNIX) as daemon, daemon.makefile("rb") as replies:
-                daemon.settimeout(seconds)
+                # Under Python's own timeout, connect would not wait for room in a full backlog.
+                daemon.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, _TIMEVAL.pack(seconds, 0))
                 daemon.connect(str(self.path))
+                daemon.settimeout(seconds)
                 daemon.sendall(question + b"\n")
                 line = replies.readline()
         except (TimeoutError, BlockingIOError) as error:
-            message = f"The daemon has not answered within {seconds:g} s."
+            message = f"The daemon has not answered within {seconds} s."
             remedy = "It may be frozen. Under systemd or Slurm, a watchdog restarts it."
             raise TrtdError(self._finding("daemon-silent", message, remedy)) from error
         except OSError:
