@@ -73,24 +73,29 @@ class Switch:
         self.path.unlink()
 
 
-class Brake(Switch):
-    """While on, each iteration takes a tenth of a second, as a large model's does."""
-
-    def __init__(self, deployment):
-        super().__init__(deployment, "brake")
-        self._record = deployment.folder / "iterations"
-        self._record.touch()
-        code = f"""
+def plant_brake(deployment, *, switch, record):
+    """While the file `switch` exists, each iteration takes a tenth of a second, as a large
+    model's does, and adds to `record` how many requests it served, the probe aside.
+    """
+    code = f"""
 from . import ranks
 def lead(self, feeds, inner=ranks.Rank.lead):
-    if {self.is_on}:
-        with open({str(self._record)!r}, "a") as record:
+    if os.path.exists({str(switch)!r}):
+        with open({str(record)!r}, "a") as record:
             print(sum(feed.length > {_PROBE_LENGTH} for feed in feeds), file=record)
         time.sleep(0.1)
     return inner(self, feeds)
 ranks.Rank.lead = lead
 """
-        plant(deployment, code)
+    plant(deployment, code)
+
+
+class Brake(Switch):
+    def __init__(self, deployment):
+        super().__init__(deployment, "brake")
+        self._record = deployment.folder / "iterations"
+        self._record.touch()
+        plant_brake(deployment, switch=self.path, record=self._record)
 
     def iterations(self):
         """For each slow one so far, how many requests it served, the probe aside."""

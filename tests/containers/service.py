@@ -3,6 +3,7 @@
 import re
 
 from tests.containers.podman import FILES, MODELS
+from tests.hosts.clients import Brake
 from tests.hosts.deployment import USER
 from tests.hosts.recovery import NEVER, Service
 
@@ -18,6 +19,7 @@ class ContainerService(Service):
         build = ("trtctl", "demo-model", f"{MODELS}/{self.name}", "--tiny", "--ranks=2")
         # The image has the server and its Python, where NVIDIA's has them.
         self._model_keys = re.sub(r"(?m)^(tritonserver|PATH) = .*\n", "", self.hosts[0].run(*build))
+        self.brake = Brake(self, share=MODELS)
         for host in self.hosts:
             host.write(f"/etc/systemd/system/{self.unit}", UNIT_FILE.read_text())
             host.run("usermod", "--append", "--groups=video", USER)  # as some sites' GPUs need
@@ -30,6 +32,7 @@ class ContainerService(Service):
 
     def reset(self):
         """Stop it, and undo what it remembers and what a test has set."""
+        self.brake.path.unlink(missing_ok=True)
         self.systemctl("stop")
         for host in self.hosts:
             host.run("systemctl", "reset-failed")

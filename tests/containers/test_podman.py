@@ -8,8 +8,9 @@ import pytest
 from tests.containers import podman
 from tests.containers.service import ContainerService
 from tests.hosts import waiting
+from tests.hosts.clients import LONG_ANSWER, LongRequest
 from tests.hosts.deployment import USER, causes, finish
-from tests.hosts.recovery import HOST_LOST, LONG_ANSWER, LongRequest
+from tests.hosts.recovery import HOST_LOST
 
 pytestmark = pytest.mark.hosts
 
@@ -177,12 +178,14 @@ def test_a_second_deployment_finds_the_gpu_locked(serving):
 
 def test_a_stop_lets_requests_finish_and_leaves_nothing(serving):
     demo, head = serving, serving.hosts[0]
+    demo.brake.on()
     stream = LongRequest(demo, "node1:8000", stream=True)
     waiting.until(stream.has_begun, "the stream's first token")
 
     stop = demo.begin("stop", head)
     waiting.until(lambda: not demo.ready([head]), "readiness to end")
     assert stream.is_running()
+    demo.brake.off()
     assert len(stream.pieces()) == LONG_ANSWER
     finish([stop])
     demo.systemctl("stop")

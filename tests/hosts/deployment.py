@@ -23,6 +23,7 @@ class Deployment:
         self.unit = f"trtd@{name}.service"
         self.spec_path = f"/etc/trtd/{name}.toml"
         self.folder = cluster.share / name  # the model's, as this machine sees it
+        self.repository = self.folder / "repository"
         self._model_keys = self.hosts[0].run(
             "trtctl", "demo-model", f"{SHARE}/{name}", "--tiny", "--ranks", str(ranks)
         )

@@ -6,10 +6,9 @@ import re
 
 from tests.hosts import waiting
 from tests.hosts.cluster import SHARE
-from tests.hosts.deployment import PROMPT, USER, Deployment, roles
+from tests.hosts.deployment import USER, Deployment, roles
 
 HOST_LOST = "host-lost"
-LONG_ANSWER = 600  # tokens, which take some seconds
 NEVER = 10 * waiting.PATIENCE  # a timeout that a test cannot outlast
 
 # Every process of a generation has this in its command or environment, and every file in its name.
@@ -136,46 +135,6 @@ class Service(Deployment):
         so_far = len(read())
         waiting.until(lambda: len(read()) > so_far + 1, f"another sample of {host.name}")
         return read()
-
-
-class LongRequest:
-    """A request of the client's that goes on in the background."""
-
-    def __init__(self, service, endpoint, *, stream):
-        self._stream = stream
-        self._output = service.cluster.share / ("stream" if stream else "answer")
-        self._output.write_text("")
-        body = json.dumps({"text_input": PROMPT, "max_tokens": LONG_ANSWER, "stream": stream})
-        url = f"http://{endpoint}/v2/models/ensemble/generate{'_stream' if stream else ''}"
-        options = ("-sS", "--fail-with-body", "--no-buffer", "--output", self._output)
-        self._curl = service.cluster.client.start("curl", *options, "--data", body, url)
-
-    def has_begun(self):
-        return bool(self._output.read_text())
-
-    def is_running(self):
-        return self._curl.poll() is None
-
-    def pieces(self):
-        """Waits for the end. A stream has one for each token."""
-        complaint, _ = self._curl.communicate(timeout=waiting.PATIENCE)
-        text = self._output.read_text()
-        assert self._curl.returncode == 0, complaint + text[-500:]
-        events = re.findall("^data: (.*)", text, re.MULTILINE) if self._stream else [text]
-        return [json.loads(event)["text_output"] for event in events]
-
-
-class IdleConnection:
-    """A keep-alive connection of the client's that has had one answer. It never closes it."""
-
-    def __init__(self, service, host):
-        request = r"GET /v2/health/live HTTP/1.1\r\nHost: triton\r\n\r\n"
-        script = f"exec 3<>/dev/tcp/{host}/8000; printf '{request}' >&3; cat <&3"
-        self._reader = service.cluster.client.start("bash", "-c", script)
-        assert self._reader.stdout.readline() == "HTTP/1.1 200 OK\n"
-
-    def is_open(self):
-        return self._reader.poll() is None
 
 
 def seats(status):

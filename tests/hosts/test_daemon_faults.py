@@ -1,22 +1,14 @@
 """What befalls the daemon itself under systemd: its death, a stop, a bad disk and other users."""
 
 import json
-import re
 
 import msgspec
 import pytest
 
 from tests.hosts import waiting
+from tests.hosts.clients import LONG_ANSWER, Brake, IdleConnection, LongRequest
 from tests.hosts.deployment import USER, causes, finish
-from tests.hosts.recovery import (
-    HOST_LOST,
-    LONG_ANSWER,
-    NEVER,
-    IdleConnection,
-    LongRequest,
-    Service,
-    seats,
-)
+from tests.hosts.recovery import HOST_LOST, NEVER, Service, seats
 from trtd._daemon import records
 from trtd._gang.memory import Memory, Quarantined
 
@@ -64,26 +56,23 @@ def test_the_counts_survive_on_disk_when_every_daemon_is_killed(boot):
     assert demo.assert_recovered(second, incidents=incidents)["failures"] == 2
 
 
-def prompts_taken(demo, head):
-    metrics = demo.cluster.client.run("curl", "-sSf", f"{head.name}:8002/metrics")
-    return int(re.search(r'request_success{model="preprocessing".*} (\d+)', metrics)[1])
-
-
 @pytest.mark.parametrize("name", ["node1", "node2"], ids=["head", "worker"])
 def test_a_stop_lets_requests_finish_and_does_not_wait_for_an_idle_connection(boot, name):
     demo = Service(boot(2), stop_timeout=NEVER)
     head, stopped = demo.hosts[0], demo.host(name)
+    brake = Brake(demo)
     first = demo.start()
     idle = IdleConnection(demo, "node1")
-    taken = prompts_taken(demo, head)
+    brake.on()
     request = LongRequest(demo, "node1:8000", stream=False)
     stream = LongRequest(demo, "node1:8000", stream=True)
-    waiting.until(lambda: prompts_taken(demo, head) == taken + 2, "both requests to arrive")
+    waiting.until(lambda: brake.has_slowed(2, head), "both requests to run")
     waiting.until(stream.has_begun, "the stream's first token")
 
     stop = demo.begin("stop", stopped)
     waiting.until(lambda: not demo.ready([head]), "readiness to end")
     assert (request.is_running(), stream.is_running(), idle.is_open()) == (True, True, True)
+    brake.off()
     (answer,), tokens = request.pieces(), stream.pieces()
     assert len(tokens) == LONG_ANSWER
     assert "".join(tokens) == answer

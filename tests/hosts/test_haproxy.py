@@ -12,8 +12,9 @@ import pytest
 import tritonclient.grpc as triton
 
 from tests.hosts import image, waiting
+from tests.hosts.clients import LONG_ANSWER, Brake, IdleConnection, LongRequest
 from tests.hosts.deployment import PROMPT, finish
-from tests.hosts.recovery import HOST_LOST, LONG_ANSWER, NEVER, IdleConnection, LongRequest, Service
+from tests.hosts.recovery import HOST_LOST, NEVER, Service
 
 pytestmark = pytest.mark.hosts
 
@@ -55,6 +56,7 @@ def test_one_address_works_across_a_power_cut_and_a_stop_of_the_head(boot):
     cluster = boot(4)
     node1, node2, node3, proxy = cluster.hosts
     demo = Service(cluster, hosts=[node1, node2, node3], host_timeout=3, stop_timeout=NEVER)
+    brake = Brake(demo)
     first = demo.start()
     incidents = [(first["generation"], "node1", HOST_LOST)]
     start_haproxy(proxy)
@@ -72,25 +74,29 @@ def test_one_address_works_across_a_power_cut_and_a_stop_of_the_head(boot):
             assert set(client.answers()) == {demo.expected}
 
     assert_served()
+    brake.on()
     doomed = LongRequest(demo, f"{PROXY}:8000", stream=True)
     waiting.until(doomed.has_begun, "the stream's first token")
     # So that a call is caught unacknowledged, which keep-alive probes do not cover.
     cluster.network.drop([proxy], [node1])
     waiting.until(lambda: "grpc/gpu01 is DOWN" in proxy.journal("--unit=haproxy"), "a failed check")
     node1.power_off()
+    brake.off()
     cluster.network.heal()
     second = demo.assert_recovered(first, incidents=incidents, hosts=[node2, node3])
     assert second["head"] == "node2"
     assert_served()
-    waiting.until(lambda: not doomed.is_running(), "the dead head's stream to be cut")
+    assert doomed.was_cut()
 
     node1.power_on()
     demo.one_gang()
+    brake.on()
     stream = LongRequest(demo, f"{PROXY}:8000", stream=True)
     waiting.until(stream.has_begun, "the stream's first token")
     stop = demo.begin("stop", node2)
     waiting.until(lambda: not demo.ready([node2]), "readiness to end")
     assert stream.is_running()
+    brake.off()
     assert len(stream.pieces()) == LONG_ANSWER
     finish([stop])
     third = demo.assert_recovered(second, incidents=incidents, hosts=[node1, node3])
