@@ -1,5 +1,6 @@
 """A deployment of the tiny reference model whose members are real daemons on loopback addresses."""
 
+import contextlib
 import json
 import os
 import signal
@@ -13,9 +14,9 @@ from unittest import mock
 import msgspec
 import psutil
 
+from tests import free_ports
 from tests.hosts import waiting
 from trtd._cli import daemons
-from trtd._demo import cluster
 from trtd._plan.names import SHARED_MEMORY, member_prefix
 
 BIN = Path(sys.executable).parent
@@ -35,7 +36,8 @@ class Deployment:
             "TRTD_RUNTIME_DIR": str(runtime),
             "XDG_STATE_HOME": str(folder / "state"),
         }
-        self.port_base, self._ports = reserve_ports()
+        self._ports = contextlib.ExitStack()
+        self.port_base = self._ports.enter_context(free_ports.reserved())
         self.daemons = {}
         self.write_spec(**keys)
         if not (folder / "cluster.key").exists():
@@ -199,9 +201,3 @@ def roles(status):
 def _toml(keys):
     present = ((key, value) for key, value in keys.items() if value is not None)
     return "".join(f"{key} = {json.dumps(value, ensure_ascii=False)}\n" for key, value in present)
-
-
-def reserve_ports():
-    reserved = cluster.reserve_ports(first=22000)
-    assert reserved, "No ports are free."
-    return reserved

@@ -16,6 +16,7 @@ import psutil
 import pytest
 
 import trtd
+from tests import free_ports
 from tests.hosts import waiting
 from tests.hosts.needs import skip_outside_ci
 from trtd._demo import namespaces
@@ -61,8 +62,8 @@ def _allowed():
 
 @pytest.fixture
 def address():
-    with socket.create_server(("127.0.0.2", 0)) as free:
-        return free.getsockname()
+    with free_ports.reserved() as port:
+        yield "127.0.0.2", port
 
 
 @contextlib.contextmanager

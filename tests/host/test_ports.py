@@ -4,6 +4,7 @@ import socket
 import psutil
 import pytest
 
+from tests import free_ports
 from trtd._host import ports
 
 
@@ -21,18 +22,17 @@ def test_a_taken_port_names_its_holder(held, wanted):
 
 
 def test_the_same_port_of_another_address_is_free_and_stays_so():
-    with socket.create_server(("127.0.0.2", 0)) as holder:
-        port = holder.getsockname()[1]
+    with free_ports.reserved() as port, socket.create_server(("127.0.0.2", port)):
         assert ports.obstacle("127.0.0.3", port, "HTTP") is None
         socket.create_server(("127.0.0.3", port)).close()
 
 
 def test_the_closed_connections_of_an_earlier_server_are_no_obstacle():
-    with socket.create_server(("127.0.0.2", 0)) as server:
-        address = server.getsockname()
-        with socket.create_connection(address):
+    with free_ports.reserved() as port:
+        address = "127.0.0.2", port
+        with socket.create_server(address) as server, socket.create_connection(address):
             server.accept()[0].close()
-    assert ports.obstacle(*address, "HTTP") is None
+        assert ports.obstacle(*address, "HTTP") is None
 
 
 def test_a_block_is_reserved_once_and_only_while_all_of_it_is_free(monkeypatch):

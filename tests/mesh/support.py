@@ -1,9 +1,9 @@
 import asyncio
 import contextlib
-import socket
 
 import zmq
 
+from tests import free_ports
 from tests.host.support import until
 from trtd._gang import events
 from trtd._gang.messages import Call, Message, Report, Standing, Terms
@@ -23,11 +23,6 @@ def message(sender, kind, *, sequence=0, text=""):
 
 def new_key():
     return Key(*zmq.curve_keypair())
-
-
-def free_port():
-    with socket.create_server((WORKER, 0)) as trial:
-        return trial.getsockname()[1]
 
 
 class Member:
@@ -55,9 +50,9 @@ class Member:
 
 
 class Cluster:
-    def __init__(self):
+    def __init__(self, port):
         self.key = new_key()
-        self.port = free_port()
+        self.port = port
         self.crashes = []
         self.tasks = Tasks(self.crashes.append)
         self.members = []
@@ -84,14 +79,15 @@ class Cluster:
 @contextlib.asynccontextmanager
 async def cluster():
     """It ends with no task crashed, and none left."""
-    hosts = Cluster()
-    loop = asyncio.get_running_loop()
-    loop.set_exception_handler(lambda _, context: hosts.crashes.append(context))
-    try:
-        yield hosts
-    finally:
-        for member in list(hosts.members):
-            await hosts.stop(member)
+    with free_ports.reserved() as port:
+        hosts = Cluster(port)
+        loop = asyncio.get_running_loop()
+        loop.set_exception_handler(lambda _, context: hosts.crashes.append(context))
+        try:
+            yield hosts
+        finally:
+            for member in list(hosts.members):
+                await hosts.stop(member)
     await until(lambda: len(asyncio.all_tasks()) == 1)
     assert hosts.crashes == []
 

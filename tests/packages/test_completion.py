@@ -11,7 +11,8 @@ import tempfile
 import click
 import pytest
 
-from tests.cluster.loopback import BIN, reserve_ports
+from tests import free_ports
+from tests.cluster.loopback import BIN
 from tests.hosts import waiting
 from trtd._cli import completing
 
@@ -74,8 +75,7 @@ def test_bash_completes_commands_options_and_files(tab, tmp_path):
 def test_bash_completes_a_running_deployment_and_its_hosts(tab, tmp_path, env):
     """The member waits for its model, which is enough to be asked."""
     with contextlib.ExitStack() as stack:
-        base, lock = reserve_ports()
-        stack.enter_context(lock)
+        base = stack.enter_context(free_ports.reserved())
         (tmp_path / "specs").mkdir()
         spec = tmp_path / "specs/zebra.toml"
         spec.write_text(f'model_repository = "absent"\nhosts = "127.0.0.2"\nport_base = {base}\n')

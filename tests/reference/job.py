@@ -5,7 +5,6 @@ import json
 import os
 import queue
 import re
-import socket
 import subprocess
 import time
 import urllib.error
@@ -16,6 +15,8 @@ from pathlib import Path
 import numpy as np
 import psutil
 import tritonclient.grpc as grpc
+
+from tests import free_ports
 
 DEADLINE = 120
 _WORKER_FLAGS = [
@@ -35,17 +36,11 @@ def wait_for(condition):
         time.sleep(0.02)
 
 
-def _free_ports(count):
-    with contextlib.ExitStack() as stack:
-        sockets = [
-            stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)
-        ]
-        return [each.getsockname()[1] for each in sockets]
-
-
 class Job:
     def __init__(self, triton, repository, ranks, devices=None):
-        self._ports = dict(zip(("http", "grpc", "metrics"), _free_ports(3), strict=True))
+        self._reservation = contextlib.ExitStack()
+        base = self._reservation.enter_context(free_ports.reserved())
+        self._ports = {"http": base, "grpc": base + 1, "metrics": base + 2}
         self._prefix = f"reference-test-{uuid.uuid4().hex}-"
         self._log = repository.parent / f"{self._prefix}log"
         command = ["mpirun", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none"]
@@ -84,6 +79,7 @@ class Job:
             self.mpirun.wait(DEADLINE)
         for file in self.shared_memory():
             file.unlink(missing_ok=True)
+        self._reservation.close()
 
     @property
     def log(self):
