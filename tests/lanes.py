@@ -1,8 +1,9 @@
-"""Every test, in two lanes. Clusters run one at a time, and the rest uses the time that they wait.
+"""The tests, in two lanes. Clusters run one at a time, and the rest uses the time that they wait.
 
 `make test` runs this. The first lane prints as it goes, and the second when it is over.
 """
 
+import argparse
 import contextlib
 import os
 import shlex
@@ -26,6 +27,8 @@ COMPUTING = [
 IDLE, MODEST = 19, 5
 # Where the kernel shares time among sessions, only a session's own niceness counts against others.
 _NICELY = 'echo "$0" 2>/dev/null >/proc/self/autogroup; exec nice -n "$0" "$@"'
+# A core that runs only such work counts as free, so a cluster's processes do not share the other.
+_WHEN_IDLE = ["chrt", "--idle", "0"]
 
 
 @dataclass(frozen=True)
@@ -48,12 +51,13 @@ class Result:
         return f"{verdict} {minutes:3}:{seconds:02}  {self.step.name}"
 
 
-def cluster_steps():
+def cluster_steps(*, with_extras):
     """Those on hosts come last, so that their image is there by then."""
     pytest = [sys.executable, "-m", "pytest", "--durations=10", "-m"]
+    only = "" if with_extras else " and not extra"
     return [
-        Step("clusters on loopback", [*pytest, "(cluster or hub) and not hosts"]),
-        Step("clusters on hosts", [*pytest, "hosts"]),
+        Step("clusters on loopback", [*pytest, f"(cluster or hub) and not hosts{only}"]),
+        Step("clusters on hosts", [*pytest, f"hosts{only}"]),
     ]
 
 
@@ -119,9 +123,10 @@ class _Background:
 
     def run(self, step):
         start = time.monotonic()
+        policy = _WHEN_IDLE if step.niceness == IDLE else []
         with tempfile.TemporaryFile("w+", errors="replace") as output:
             self._process = subprocess.Popen(
-                ["sh", "-c", _NICELY, str(step.niceness), *step.command],
+                ["sh", "-c", _NICELY, str(step.niceness), *policy, *step.command],
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,
@@ -162,4 +167,6 @@ def main(first, second):
 
 
 if __name__ == "__main__":
-    sys.exit(main(cluster_steps(), list(other_steps())))
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--all", action="store_true", help="run the tests marked `extra` too")
+    sys.exit(main(cluster_steps(with_extras=parser.parse_args().all), list(other_steps())))

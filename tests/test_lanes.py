@@ -33,11 +33,13 @@ def test_a_failure_in_either_lane_fails_the_run_and_stops_nothing(first, second,
 def test_the_lanes_run_at_once_and_the_second_gives_way(tmp_path, capfd):
     os.mkfifo(tmp_path / "pipe")
     reading = Step("reading", ["timeout", str(waiting.PATIENCE), "cat", str(tmp_path / "pipe")])
-    report = f'timeout {waiting.PATIENCE} tee "$0" <<END\n$(nice)\n$(cat /proc/self/autogroup)\nEND'
+    facts = "$(nice)\n$(cat /proc/self/autogroup)\n$(chrt --pid $$)"
+    report = f'timeout {waiting.PATIENCE} tee "$0" <<END\n{facts}\nEND'
     writing = Step("writing", ["sh", "-c", report, str(tmp_path / "pipe")], 19)
     assert lanes.run([reading], [writing]) == 0
     output = capfd.readouterr().out
     assert "\n19\n" in output
+    assert "SCHED_IDLE" in output
     assert (" nice 19\n" in output) == os.path.exists("/proc/self/autogroup")
 
 

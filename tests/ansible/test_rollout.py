@@ -15,6 +15,7 @@ from tests.ansible import sources
 from tests.ansible.estate import exists
 from tests.hosts import image, needs, waiting
 from tests.hosts.cluster import SHARE
+from tests.marks import extra
 from trtd._mesh import wire
 
 pytestmark = pytest.mark.hosts
@@ -242,7 +243,7 @@ def running_instead(host, wheel, cluster):
 @pytest.mark.parametrize(
     ("version", "mesh", "cause", "words"),
     [
-        ("7.1.0", wire.VERSION, "trtd-version-mismatch", "has trtd 7.1.0"),
+        extra("7.1.0", wire.VERSION, "trtd-version-mismatch", "has trtd 7.1.0"),
         ("7.2.0", wire.VERSION + 1, "mesh-version-mismatch", f"version {wire.VERSION + 1} of"),
     ],
 )

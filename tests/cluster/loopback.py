@@ -17,6 +17,7 @@ import psutil
 from tests import free_ports
 from tests.hosts import waiting
 from trtd._cli import daemons
+from trtd._mesh.keys import write_new
 from trtd._plan.names import SHARED_MEMORY, member_prefix
 
 BIN = Path(sys.executable).parent
@@ -41,7 +42,7 @@ class Deployment:
         self.daemons = {}
         self.write_spec(**keys)
         if not (folder / "cluster.key").exists():
-            self.trtctl("keygen", folder / "cluster.key")
+            write_new(folder / "cluster.key")
 
     def write_spec(self, *, env=None, tables="", **keys):
         """A key of None is left out."""

@@ -12,6 +12,7 @@ import tritonclient.grpc as triton
 
 from tests.cluster import faults
 from tests.hosts import waiting
+from tests.marks import extra
 
 pytestmark = pytest.mark.cluster
 
@@ -116,8 +117,8 @@ def assert_stopped(deployment, hosts):
         ((WORKER,), HTTP + GRPC_LLM, (idle_http, idle_grpc), False),
         # With no HTTP client to keep it waiting, Triton would cut these off.
         ((HEAD,), GRPC_ENSEMBLE, (), True),
-        ((HEAD, WORKER), GRPC_ENSEMBLE[:1], (idle_grpc,), False),
-        ((HEAD, WORKER), GRPC_LLM, (idle_grpc,), False),
+        extra((HEAD, WORKER), GRPC_ENSEMBLE[:1], (idle_grpc,), False),
+        extra((HEAD, WORKER), GRPC_LLM, (idle_grpc,), False),
     ],
     ids=["all", "worker-no-counter", "head-grpc", "grpc-no-counter", "grpc-llm-no-counter"],
 )

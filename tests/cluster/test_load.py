@@ -8,6 +8,7 @@ import pytest
 
 from tests.cluster import faults
 from tests.hosts import waiting
+from tests.marks import extra
 
 pytestmark = pytest.mark.cluster
 
@@ -21,7 +22,7 @@ STARVATION = [SLOTS] * (15 * HANG_TIMEOUT)
     ("has_counter", "queue", "tokens"),
     [
         (True, 4, 100),  # no request ends meanwhile
-        (False, 8 * SLOTS, 12),  # they end, but the probe is far back in line
+        extra(False, 8 * SLOTS, 12),  # they end, but the probe is far back in line
     ],
     ids=["by-iterations", "by-completed-requests"],
 )

@@ -9,6 +9,7 @@ from tests.hosts import waiting
 from tests.hosts.clients import LONG_ANSWER, Brake, IdleConnection, LongRequest
 from tests.hosts.deployment import USER, causes, finish
 from tests.hosts.recovery import HOST_LOST, NEVER, Service, seats
+from tests.marks import extra
 from trtd._daemon import records
 from trtd._gang.memory import Memory, Quarantined
 
@@ -56,7 +57,7 @@ def test_the_counts_survive_on_disk_when_every_daemon_is_killed(boot):
     assert demo.assert_recovered(second, incidents=incidents)["failures"] == 2
 
 
-@pytest.mark.parametrize("name", ["node1", "node2"], ids=["head", "worker"])
+@pytest.mark.parametrize("name", [extra("node1"), "node2"], ids=["head", "worker"])
 def test_a_stop_lets_requests_finish_and_does_not_wait_for_an_idle_connection(boot, name):
     demo = Service(boot(2), stop_timeout=NEVER)
     head, stopped = demo.hosts[0], demo.host(name)
@@ -101,7 +102,7 @@ def make_read_only(demo):
     return ("mount", "-o", "remount,rw", STATE)
 
 
-@pytest.mark.parametrize("spoil", [fill, make_read_only])
+@pytest.mark.parametrize("spoil", [fill, extra(make_read_only)])
 def test_it_goes_on_serving_with_a_warning_when_its_state_cannot_be_saved(boot, spoil):
     demo = Service(boot(2))
     head, worker = demo.hosts

@@ -8,6 +8,7 @@ import pytest
 from tests.hosts import waiting
 from tests.hosts.deployment import roles
 from tests.hosts.recovery import HOST_LOST, Service, seats
+from tests.marks import extra
 
 pytestmark = pytest.mark.hosts
 
@@ -83,7 +84,7 @@ def test_of_two_gangs_that_served_apart_the_later_one_stays(boot):
         demo.assert_undisturbed(second, incidents=incidents)
 
 
-@pytest.mark.parametrize("way", ["node1 node2", "node2 node1"], ids=["from-head", "to-head"])
+@pytest.mark.parametrize("way", ["node1 node2", extra("node2 node1")], ids=["from-head", "to-head"])
 def test_a_one_way_partition_moves_the_ranks_to_a_spare_that_hears_both(boot, way):
     demo = Service(boot(3), **IMPATIENT)
     head, worker, spare = demo.hosts

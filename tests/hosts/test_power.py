@@ -4,6 +4,7 @@ import pytest
 
 from tests.hosts.deployment import causes, roles
 from tests.hosts.recovery import HOST_LOST, Service, seats
+from tests.marks import extra
 
 pytestmark = pytest.mark.hosts
 
@@ -43,7 +44,7 @@ def test_another_member_becomes_head_and_keeps_the_role_when_the_old_one_returns
     assert status["failures"] == 1
 
 
-@pytest.mark.parametrize("name", ["node1", "node2"], ids=["head", "worker"])
+@pytest.mark.parametrize("name", ["node1", extra("node2")], ids=["head", "worker"])
 def test_without_a_spare_status_names_the_host_and_service_returns_with_it(boot, name):
     demo = Service(boot(2), host_timeout=3)
     lost = demo.host(name)

@@ -6,6 +6,7 @@ import pytest
 
 from tests.hosts import image, mpi5, waiting
 from tests.hosts.deployment import KEY, USER, Deployment, causes, finish, roles
+from tests.marks import extra
 from trtd._spec.hostlist import fold
 
 pytestmark = pytest.mark.hosts
@@ -72,7 +73,7 @@ def mpi_libraries(host):
 
 @pytest.mark.parametrize(
     ("major", "order"),
-    [(4, "node1 node2 node3"), (4, "node3 node2 node1"), (5, "node3 node1 node2")],
+    [extra(4, "node1 node2 node3"), (4, "node3 node2 node1"), (5, "node3 node1 node2")],
 )
 def test_three_hosts_serve_in_any_start_order_and_leave_nothing(boot, major, order):
     cluster, keys = boot_with_mpi(boot, major)
@@ -111,7 +112,7 @@ def test_three_hosts_serve_in_any_start_order_and_leave_nothing(boot, major, ord
     demo.assert_stopped_cleanly()
 
 
-@pytest.mark.parametrize("stranger_name", ["node1", "node2"])
+@pytest.mark.parametrize("stranger_name", ["node1", extra("node2")])
 def test_a_member_with_a_wrong_key_is_kept_out_and_both_sides_say_why(boot, stranger_name):
     demo = Deployment(boot(3), ranks=2, gather_timeout=0)
     stranger = demo.host(stranger_name)

@@ -126,6 +126,7 @@ def test_a_spare_takes_over_from_a_node_without_power(site, model):
     job.assert_ended("COMPLETED", [head, spare])
 
 
+@pytest.mark.extra
 def test_a_job_outlives_its_batch_node_and_ends_once_too_few_nodes_are_left(site, model):
     job = site.serve(model.spec(host_timeout=3, wait_timeout=12))
     answer, (batch_node, worker, spare) = job.ask(job.serving()), site.nodes
@@ -237,6 +238,7 @@ def test_a_spent_budget_fails_the_job(site):
     assert len(job.incidents()) == 2
 
 
+@pytest.mark.extra
 def test_a_member_that_freezes_and_keeps_dying_is_left_out_and_a_requeue_starts_afresh(site, model):
     # The spare is without a daemon for longer than wait_timeout, which must not end the job.
     job, spare = site.serve(model.spec(host_timeout=3, wait_timeout=12)), site.nodes[2]
