@@ -68,9 +68,6 @@ class Site:
         for host in cluster.hosts:
             for name, uid in _USERS.items():
                 host.run("useradd", f"--uid={uid}", f"--home-dir={cluster.share / name}", name)
-            host.run("install", "--directory", cluster.share.parent)
-            host.run("chmod", "a+x", *cluster.share.parents)
-            host.run("ln", "--symbolic", SHARE, cluster.share)
         self._configure("linuxproc")
         for host in (self.login, *self.nodes):
             self._start_slurm(host)
@@ -165,6 +162,10 @@ class Site:
             host.write("/etc/slurm/gres.conf", f"Name=gpu File=/dev/dummy-gpu[0-{GPUS - 1}]\n")
 
     def _start_slurm(self, host):
+        share = self.cluster.share  # linked at each boot, since it may lie under /tmp
+        host.run("install", "--directory", share.parent)
+        host.run("chmod", "a+x", *share.parents)
+        host.run("ln", "--symbolic", "--force", "--no-dereference", SHARE, share)
         host.run("sh", "-ec", _SET_UP)
         host.run("systemctl", "start", "slurmctld" if host is self.login else "slurmd")
 
