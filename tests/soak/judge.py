@@ -21,6 +21,13 @@ ALLOWANCES = {
     "other files": 0,
     "bytes of other files": 4096,
 }
+# Each comes once in a daemon's life, at whichever fault first calls for it.
+STEPS_OF_MEMORY = (
+    "gRPC's import",
+    "gRPC's first call",
+    "the index of the logs' signatures",
+    "the doubling of Python's table of interned strings, which pathlib wears out",
+)
 OF_THE_DAEMON = ("threads", "descriptors", "bytes of memory")
 LIMITS = {"generations of logs": KEPT_GENERATIONS, "incidents": KEPT_INCIDENTS}
 SHORTEST_SERIES = 9
@@ -167,8 +174,21 @@ def of_growth(samples):
     """A leak lifts the floor again and again. A first use lifts it once, and a peak not at all."""
     complaints = []
     for (host, role, _, name), values in series_of(samples).items():
-        third = len(values) // 3
-        low, middle, high = map(min, (values[:third], values[third:-third], values[-third:]))
+        judged = _levelled(values, len(STEPS_OF_MEMORY)) if name == "bytes of memory" else values
+        low, middle, high = _floors_of_thirds(judged)
         if min(middle - low, high - middle) > ALLOWANCES[name]:
-            complaints.append(f"On {host} as {role}, the {name} grew: {low}, {middle}, {high}.")
+            complaints.append(f"On {host} as {role}, the {name} grew: {_floors_of_thirds(values)}.")
     return complaints
+
+
+def _floors_of_thirds(values):
+    third = len(values) // 3
+    return min(values[:third]), min(values[third:-third]), min(values[-third:])
+
+
+def _levelled(values, steps):
+    """The floor, with its largest steps cut to the size of the next. A steady leak keeps all."""
+    floor = list(itertools.accumulate(reversed(values), min))[::-1]
+    rises = [after - before for before, after in itertools.pairwise(floor)]
+    largest = sorted(rises, reverse=True)[steps]
+    return list(itertools.accumulate((min(rise, largest) for rise in rises), initial=floor[0]))

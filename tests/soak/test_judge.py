@@ -1,5 +1,7 @@
 """Each of the soak's checks passes what is sound, and fails what is not."""
 
+import itertools
+
 import pytest
 
 from tests.soak import judge
@@ -134,6 +136,33 @@ def test_a_slow_leak_is_seen(name, each_fault):
 )
 def test_what_is_no_leak_passes(descriptors):
     assert judge.of_growth([sample({"descriptors": each}) for each in descriptors]) == []
+
+
+def memory_rising_by(steps, each_fault=0):
+    """`steps` has the bytes that stay, by the fault that brings them."""
+    rises = (each_fault + steps.get(fault, 0) for fault in range(70))
+    return [sample({"bytes of memory": each}) for each in itertools.accumulate(rises)]
+
+
+FIRST_USES = {5: 8_400_000, 15: 3_900_000, 30: 1_300_000, 40: 1_100_000}
+
+
+def test_first_uses_of_memory_pass_though_they_fall_in_different_thirds():
+    assert judge.of_growth(memory_rising_by(FIRST_USES, each_fault=5_000)) == []
+
+
+@pytest.mark.parametrize(
+    "samples",
+    [
+        memory_rising_by(FIRST_USES, each_fault=50_000),
+        memory_rising_by(dict.fromkeys(range(7, 70, 14), 1_100_000)),
+        memory_rising_by({**FIRST_USES, 60: 1_100_000}),
+    ],
+    ids=["a-slow-leak-beside-them", "a-rare-fault-that-leaks", "one-step-too-many"],
+)
+def test_first_uses_of_memory_hide_no_leak(samples):
+    (complaint,) = judge.of_growth(samples)
+    assert "bytes of memory" in complaint
 
 
 def test_roles_and_daemons_are_judged_apart():
