@@ -21,13 +21,10 @@ ALLOWANCES = {
     "other files": 0,
     "bytes of other files": 4096,
 }
-# Each comes once in a daemon's life, at whichever fault first calls for it.
-STEPS_OF_MEMORY = (
-    "gRPC's import",
-    "gRPC's first call",
-    "the index of the logs' signatures",
-    "the doubling of Python's table of interned strings, which pathlib wears out",
-)
+# Steps that come once in a daemon's life, at whichever fault first calls for them. Those of memory
+# are gRPC's import, its first call, the index of the logs' signatures, and the doubling of Python's
+# table of interned strings, which pathlib wears out.
+ONE_OFF_STEPS = {"bytes of memory": 4}
 OF_THE_DAEMON = ("threads", "descriptors", "bytes of memory")
 LIMITS = {"generations of logs": KEPT_GENERATIONS, "incidents": KEPT_INCIDENTS}
 SHORTEST_SERIES = 9
@@ -174,8 +171,7 @@ def of_growth(samples):
     """A leak lifts the floor again and again. A first use lifts it once, and a peak not at all."""
     complaints = []
     for (host, role, _, name), values in series_of(samples).items():
-        judged = _levelled(values, len(STEPS_OF_MEMORY)) if name == "bytes of memory" else values
-        low, middle, high = _floors_of_thirds(judged)
+        low, middle, high = _floors_of_thirds(_levelled(values, ONE_OFF_STEPS.get(name, 0)))
         if min(middle - low, high - middle) > ALLOWANCES[name]:
             complaints.append(f"On {host} as {role}, the {name} grew: {_floors_of_thirds(values)}.")
     return complaints
@@ -190,5 +186,5 @@ def _levelled(values, steps):
     """The floor, with its largest steps cut to the size of the next. A steady leak keeps all."""
     floor = list(itertools.accumulate(reversed(values), min))[::-1]
     rises = [after - before for before, after in itertools.pairwise(floor)]
-    largest = sorted(rises, reverse=True)[steps]
-    return list(itertools.accumulate((min(rise, largest) for rise in rises), initial=floor[0]))
+    cap = sorted(rises, reverse=True)[steps]
+    return list(itertools.accumulate((min(rise, cap) for rise in rises), initial=floor[0]))
