@@ -160,6 +160,8 @@ def test_one_finding_for_a_required_key(path, text, cause):
         ("load_timeout = nan", "number of seconds"),
         ("load_timeout = inf", "at most a year"),
         ("host_timeout = 1", "at least 3"),
+        ("replicas = 0", "from 1 to 1024"),
+        ('head = "gpu01"\nreplicas = 2', "both `head` and `replicas`"),
         ("port_base = 65437", "to 65436"),
         ("http_port = 8001", "also the `grpc_port`"),
         ("http_port = 8050", "lies in 8005-8079"),

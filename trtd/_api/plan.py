@@ -151,6 +151,6 @@ def _ports(spec: Spec) -> dict[str, str]:
     ports, used = spec.ports, (name for name in PORT_NAMES if takes(spec.server, f"{name}_port"))
     single = {name: str(getattr(ports, name)) for name in used}
     if not launcher_for(spec).uses_mpi:  # its processes meet at the first of those ports
-        return single | {"master": str(ports.mpi_control[0])}
+        return single | {"master": str(ports.master)}
     ranges = {"mpi_control": ports.mpi_control, "mpi_data": ports.mpi_data}
     return single | {name: f"{span[0]}-{span[-1]}" for name, span in ranges.items()}

@@ -11,7 +11,14 @@ import msgspec
 from msgspec import Meta
 
 from trtd._spec import hostlist
-from trtd._spec.schema import MAX_WORLD_SIZE, PORT_SPAN, SERVER_NAMES, Ports, ProbeValue
+from trtd._spec.schema import (
+    MAX_REPLICAS,
+    MAX_WORLD_SIZE,
+    PORT_SPAN,
+    SERVER_NAMES,
+    Ports,
+    ProbeValue,
+)
 from trtd._spec.text import fits_locale
 from trtd._words import alternatives, quoted
 
@@ -247,6 +254,7 @@ KEYS = {
     ),
     "hostfile": _path_key("/etc/trtd/hostfile"),
     "head": SpecKey(str, "one host's name in quotes", '"gpu01"', str.strip),
+    "replicas": _number_key(1, MAX_REPLICAS, 2),
     "tritonserver": _program_key("/opt/tritonserver/bin/tritonserver"),
     "trtllm_serve": _program_key("/usr/local/bin/trtllm-serve"),
     "vllm": _program_key("/opt/vllm/bin/vllm"),

@@ -58,6 +58,13 @@ def _read(path: Path, record: job.Record | None, *, may_await_job: bool) -> Spec
     else:
         hosts = read_hosts(document, values)
     head = None if awaits_job else read_head(document, values.get("head"), hosts)
+    if "head" in document.root and "replicas" in document.root:
+        document.refuse(
+            ("head",),
+            "The spec has both `head` and `replicas`, but each replica has a head of its own, "
+            "which moves at an update.",
+            "Remove `head`. `trtctl proxy-config` gives clients one address for all replicas.",
+        )
     base = record.port_base if record else DEFAULT_PORT_BASE
     ports = _read_ports(document, values, server, base)
     openai = server_keys.read_openai_keys(document, values, server)
@@ -81,6 +88,7 @@ def _read(path: Path, record: job.Record | None, *, may_await_job: bool) -> Spec
         hosts=hosts,
         key_file=values.get("key_file", path.parent / "cluster.key"),
         head=head,
+        replicas=values.get("replicas"),
         tritonserver=str(values["tritonserver"]) if "tritonserver" in values else None,
         mpirun=str(values.get("mpirun", Spec.mpirun)),
         llmapi_launcher=str(values.get("llmapi_launcher", Spec.llmapi_launcher)),

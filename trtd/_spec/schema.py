@@ -1,14 +1,22 @@
 """A spec as the rest of trtd sees it: checked, with defaults filled in and paths absolute."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 DEFAULT_PORT_BASE = 8000
 PORT_SPAN = 100  # a deployment owns port_base to port_base + 99
 PORT_NAMES = ("http", "grpc", "metrics", "mesh", "health")  # each has a key NAME_port
 MAX_WORLD_SIZE = 4096
+MAX_REPLICAS = 1024
+MAX_SLOTS = 8  # the most servers of one deployment that listen on one host
 SERVER_NAMES = ("triton", "trtllm-serve", "vllm")
+
+# Where the slots after the first find their ports, as offsets from port_base. The last ones stand
+# in for any that the spec has given to a port of its own. 80 is left out, as for MPI.
+_SLOT_OFFSETS = (5, 6, 7, *range(81, PORT_SPAN), 8, 9, *range(5))
+_MPI_OFFSET = 10
+_MPIRUN_PORTS_PER_SLOT = 3
 
 ProbeValue = bool | int | float | str
 
@@ -24,6 +32,7 @@ class Ports:
     health: int
     mpi_control: range  # mpirun and its daemons
     mpi_data: range  # one for each rank of a host
+    slot: int = 0  # that `http`, `grpc` and `metrics` belong to
 
     @classmethod
     def from_base(cls, base: int = DEFAULT_PORT_BASE) -> "Ports":
@@ -33,9 +42,39 @@ class Ports:
             metrics=base + 2,
             mesh=base + 3,
             health=base + 4,
-            mpi_control=range(base + 10, base + 40),
+            mpi_control=range(base + _MPI_OFFSET, base + 40),
             mpi_data=range(base + 40, base + 80),  # short of 8080, which people want for HTTP
         )
+
+    def of_slot(self, slot: int) -> "Ports":
+        """Return the ports of the server in one of a host's slots. Call it on the spec's own.
+
+        All slots share MPI's ranges, since MPI's daemons and ranks each take a port that is free.
+        """
+        if self.slot or not 0 <= slot < MAX_SLOTS:
+            raise ValueError(f"The ports of slot {self.slot} give none for slot {slot}.")
+        if not slot:
+            return self
+        base = self.mpi_control.start - _MPI_OFFSET
+        own = {getattr(self, name) for name in PORT_NAMES}
+        free = [base + offset for offset in _SLOT_OFFSETS if base + offset not in own]
+        http, grpc, metrics = free[3 * (slot - 1) : 3 * slot]
+        return replace(self, http=http, grpc=grpc, metrics=metrics, slot=slot)
+
+    @property
+    def master(self) -> int:
+        """The head's port at which vLLM's hosts meet. It is in a range that only MPI would use."""
+        return self.mpi_control[self.slot]
+
+    @property
+    def for_mpirun(self) -> list[int]:
+        """The ports that mpirun may listen on, best first.
+
+        It counts down, since MPI's daemons count up. Each slot starts at a port of its own, so that
+        two launches on one host at the same moment do not choose the same one.
+        """
+        downwards, start = list(reversed(self.mpi_control)), self.slot * _MPIRUN_PORTS_PER_SLOT
+        return downwards[start:] + downwards[:start]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -131,6 +170,7 @@ class Spec:
     key_file: Path
     server: str = "triton"  # one of SERVER_NAMES
     head: str | None = None
+    replicas: int | None = None  # None for one gang, whose head keeps its address
     tritonserver: str | None = None  # an absolute path, or a bare name to find on PATH
     mpirun: str = "mpirun"  # likewise
     llmapi_launcher: str = "trtllm-llmapi-launch"  # likewise
@@ -153,6 +193,11 @@ class Spec:
     def folder(self) -> Path:
         """The folder from which relative paths start."""
         return (self.source or self.path).parent
+
+    @property
+    def slots(self) -> int:
+        """How many slots a host can need: one for each replica, and one for a replacement."""
+        return min(self.replicas + 1, MAX_SLOTS) if self.replicas else 1
 
     @property
     def has_mesh(self) -> bool:

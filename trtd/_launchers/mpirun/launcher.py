@@ -5,7 +5,7 @@ import itertools
 import os
 import shlex
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from trtd._causes import Cause
@@ -96,8 +96,8 @@ class MpirunJob(LauncherJob):
         ranks = layout.shape.world_size if shared else self.placement.rank_count
         data_ports(wanted.mpi_data, ranks)
         processes = len(layout.placements) + 1 if shared else 1
-        # mpirun takes the last, since daemons take the first. Each may want one more, for IPv6.
-        self.port = control_ports(wanted.mpi_control[::-1], 2 * processes)[0]
+        # Each may want one more, for IPv6.
+        self.port = control_ports(wanted.for_mpirun, 2 * processes)[0]
 
     def write_files(self) -> None:
         agent = shlex.join([sys.executable, "-IS", launch_agent.__file__, str(self.scratch.socket)])
@@ -110,7 +110,7 @@ class MpirunJob(LauncherJob):
     def head_command(self) -> tuple[str, ...]:
         return command.command(
             self.layout,
-            self.port or self.spec.ports.mpi_control[-1],
+            self.port or self.spec.ports.for_mpirun[0],
             self.scratch,
             mpirun=self.program.path,
             major=self.program.major,
@@ -158,7 +158,7 @@ class MpirunJob(LauncherJob):
         return {name: inherited.get(name) for name in _RESTORED}
 
 
-def control_ports(span: range, needed: int) -> list[int]:
+def control_ports(span: Sequence[int], needed: int) -> list[int]:
     return _free_ports(span, needed, "mpirun and its daemons")
 
 
@@ -166,7 +166,7 @@ def data_ports(span: range, needed: int) -> list[int]:
     return _free_ports(span, needed, "MPI between ranks")
 
 
-def _free_ports(span: range, needed: int, purpose: str) -> list[int]:
+def _free_ports(span: Sequence[int], needed: int, purpose: str) -> list[int]:
     """Return the first free ports. Open MPI cannot take one where a closed connection lingers."""
     free = list(itertools.islice(filter(ports.is_unused, span), needed))
     if len(free) < needed:

@@ -19,11 +19,6 @@ _SHUTDOWN_TIMEOUT = 20 * 24 * 3600
 _DEFAULTS = {"VLLM_NO_USAGE_STATS": "1"}  # or it reports to its makers
 
 
-def master_port(spec: Spec) -> int:
-    """Return the port at which the hosts meet. It is in the range that MPI would otherwise use."""
-    return spec.ports.mpi_control[0]
-
-
 def options_copy(scratch: Scratch) -> Path:
     return scratch.folder / "options.yaml"
 
@@ -78,7 +73,7 @@ def _gang_flags(spec: Spec, layout: Layout, host: str) -> Iterator[str]:
         yield f"--nnodes={len(layout.hosts)}"
         yield f"--node-rank={layout.hosts.index(host)}"
         yield f"--master-addr={hostlist.without_localhost(layout.head)}"
-        yield f"--master-port={master_port(spec)}"
+        yield f"--master-port={spec.ports.master}"
 
 
 def _head_flags(spec: Spec, host: str) -> tuple[str, ...]:

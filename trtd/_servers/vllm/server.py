@@ -57,7 +57,7 @@ class VllmServer(OpenAiServer):
         ports = dict(super().ports(spec))
         # It is bound on every address, so hosts on loopback would find their own head there.
         if len(spec.hosts) > 1 and not any(map(hostlist.is_loopback, spec.hosts)):
-            ports[command.master_port(spec)] = "vLLM's master port"
+            ports[spec.ports.master] = "vLLM's master port"
         return ports
 
     def review_installation(
