@@ -136,8 +136,8 @@ class FaultReporter:
         searched = None
         if fault.rank is not None:
             await self._flush_log(fault.rank)
-        if fault.lacks_code:
-            fault = await self._with_logged_code(fault)
+        if fault.needs_logged_death:
+            fault = await self._logged_death(fault)
         while True:
             fatal, lines = await self._evidence(fault)
             if fatal and fatal.cause and fault.rank is not None and not fault.is_worker:
@@ -153,7 +153,7 @@ class FaultReporter:
                 return fault
             await asyncio.sleep(_LAST_LINES_INTERVAL)
 
-    async def _with_logged_code(self, fault: LocalFault) -> LocalFault:
+    async def _logged_death(self, fault: LocalFault) -> LocalFault:
         """Return the first death among the host's workers, as their parent logs it."""
         assert fault.rank is not None
         for _ in range(_CODE_LOOKS):

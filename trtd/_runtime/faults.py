@@ -43,7 +43,8 @@ class LocalFault:
     log: str  # the name of the log that tells of it
     told_late: bool = False  # the log may get the reason only after the death
     is_worker: bool = False  # its log is shared, so a fatal line there may follow from its death
-    lacks_code: bool = False  # a worker's parent has taken its exit code, and may log it
+    # Only the log of the workers' parent says which of them ended first, or with what exit code.
+    needs_logged_death: bool = False
 
 
 def of_server(rank: int, code: int | None, *, loading: bool = False) -> LocalFault:
@@ -52,7 +53,7 @@ def of_server(rank: int, code: int | None, *, loading: bool = False) -> LocalFau
 
 def of_worker(rank: int, code: int | None, *, loading: bool = False) -> LocalFault:
     death = _of_rank("worker process", rank, code, loading=loading)
-    return replace(death, is_worker=True, lacks_code=code is None)
+    return replace(death, is_worker=True, needs_logged_death=code is None)
 
 
 def _of_rank(what: str, rank: int, code: int | None, *, loading: bool) -> LocalFault:

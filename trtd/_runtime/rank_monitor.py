@@ -62,7 +62,7 @@ class _Family:
             death = faults.of_worker(rank, worker.exit_code(), loading=loading)
             # One worker's end takes the others along, and only the log says which came first.
             is_in_doubt = len(dead) > 1 and death.weight is Weight.CRASH
-            yield replace(death, lacks_code=True) if is_in_doubt else death
+            yield replace(death, needs_logged_death=True) if is_in_doubt else death
         rank = self.ranks[0]
         ended = [each for each in self.vital.values() if each.process.has_exited()]
         # Above rank 0 the LLM API's launcher stands for the server, and ends after its process.
