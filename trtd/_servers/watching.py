@@ -4,7 +4,7 @@ import asyncio
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, Callable, Iterator
 from time import monotonic
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, Protocol, TypeVar
 
 from trtd._aio import in_thread
 from trtd._core.config import PROBE_INTERVAL
@@ -15,18 +15,40 @@ from trtd._servers.interface import ProbeError, Prober
 from trtd._spec.addresses import ALL_ADDRESSES, listen_address
 from trtd._spec.schema import Spec
 
+TrackerT = TypeVar("TrackerT")
 SampleT = TypeVar("SampleT")
+SampleT_contra = TypeVar("SampleT_contra", contravariant=True)
 
 # In seconds.
 _PORT_INTERVAL = 0.02  # a server opens its port only once the model has loaded
 _SAMPLE_WAIT = PROBE_INTERVAL / 4  # slower metrics do not hold up the probe
 
 
-class SamplingWatcher(ABC, Generic[SampleT]):
+class ProgressRules(Protocol[TrackerT, SampleT_contra]):
+    """A server's module `progress`. A tracker is all that it remembers of one generation."""
+
+    def resumed(self, tracker: TrackerT) -> TrackerT:
+        """Return the state after a pause in the watch."""
+
+    def after_sample(
+        self, tracker: TrackerT, sample: SampleT_contra, now: float, *, open_probes: int
+    ) -> tuple[TrackerT, bool]:
+        """Return the new state, and whether the sample shows progress for clients."""
+
+    def wants_probe(self, tracker: TrackerT, now: float, *, open_probes: int) -> bool: ...
+
+    def after_asking(self, tracker: TrackerT, now: float) -> TrackerT: ...
+
+
+class SamplingWatcher(ABC, Generic[TrackerT, SampleT]):
     """Keeps the probes and their connections. A subclass brings the samples and the rules."""
 
-    def __init__(self, spec: Spec, head: str, host: str, probe_port: int) -> None:
-        self._probe_port = probe_port
+    _rules: ProgressRules[TrackerT, SampleT]
+
+    def __init__(
+        self, spec: Spec, head: str, host: str, probe_port: int, tracker: TrackerT
+    ) -> None:
+        self._probe_port, self._tracker = probe_port, tracker
         self._asking: dict[asyncio.Task[None], float] = {}  # unanswered probes, with their times
         self._idle_prober: Prober | None = None
         self._latency: float | None = None
@@ -43,7 +65,7 @@ class SamplingWatcher(ABC, Generic[SampleT]):
         """Yield None for each sign of progress, and the text of each probe error that counts."""
         connect = await in_thread(self._import_prober)  # while the model loads
         address = await self._open_address()
-        self._resume()
+        self._tracker = self._rules.resumed(self._tracker)
         sample: asyncio.Future[SampleT | None] | None = None
         asked_at = monotonic()
         try:
@@ -51,10 +73,13 @@ class SamplingWatcher(ABC, Generic[SampleT]):
                 began, sample = monotonic(), sample or self._read(address)
                 if (await asyncio.wait([sample], timeout=_SAMPLE_WAIT))[0]:
                     found, sample = sample.result(), None
-                    if found and self._take_sample(found, len(self._asking)):
+                    if found and self._take_sample(found):
                         yield None
-                if self._take_turn_to_ask(len(self._asking)):
+                if self._rules.wants_probe(
+                    self._tracker, monotonic(), open_probes=len(self._asking)
+                ):
                     asked_at = monotonic()
+                    self._tracker = self._rules.after_asking(self._tracker, asked_at)
                     self._asking[asyncio.create_task(self._ask(connect, address))] = asked_at
                 if self._asking:
                     began = asked_at
@@ -77,23 +102,11 @@ class SamplingWatcher(ABC, Generic[SampleT]):
         """Return what connects to an address and a port. It blocks."""
 
     @abstractmethod
-    def _resume(self) -> None:
-        """Forget the samples from before a pause in the watch."""
-
-    @abstractmethod
     def _read(self, address: str) -> "asyncio.Future[SampleT | None]":
         """Start to take a sample."""
 
     @abstractmethod
     def _next_probe(self) -> Probe: ...
-
-    @abstractmethod
-    def _take_sample(self, sample: SampleT, open_probes: int) -> bool:
-        """Return whether it shows progress."""
-
-    @abstractmethod
-    def _take_turn_to_ask(self, open_probes: int) -> bool:
-        """Return whether a probe is due. If so, it counts as sent."""
 
     @abstractmethod
     def _take_token(self) -> bool:
@@ -102,6 +115,13 @@ class SamplingWatcher(ABC, Generic[SampleT]):
     @abstractmethod
     def _take_error(self, error: ProbeError, seconds: float) -> bool:
         """Return whether an error, which took so long to come, counts against the model."""
+
+    def _take_sample(self, sample: SampleT) -> bool:
+        """Return whether it shows progress."""
+        self._tracker, has_progressed = self._rules.after_sample(
+            self._tracker, sample, monotonic(), open_probes=len(self._asking)
+        )
+        return has_progressed
 
     def _collect_answers(self) -> Iterator[str | None]:
         for task in [each for each in self._asking if each.done()]:

@@ -19,19 +19,21 @@ from trtd._spec.addresses import listen_address
 from trtd._spec.schema import Spec
 
 
-class OpenAiWatcher(SamplingWatcher[Sample]):
+class OpenAiWatcher(SamplingWatcher[progress.ProgressTracker, Sample]):
     """Looks for output to clients, and asks for a completion whenever it sees none."""
+
+    _rules = progress
 
     def __init__(
         self, spec: Spec, head: str, host: str, *, probe: Probe, evidence: Evidence, key: str
     ) -> None:
-        super().__init__(spec, head, host, spec.ports.http)
         self._port = spec.ports.http
         self._local_address = listen_address(spec, head) if head == host else None
         self._probe, self._evidence, self._key = probe, evidence, key
         self._route = evidence.route
         # Another member asks only about a generation that has served.
-        self._tracker = progress.ProgressTracker(has_served=head != host)
+        tracker = progress.ProgressTracker(has_served=head != host)
+        super().__init__(spec, head, host, spec.ports.http, tracker)
 
     @property
     def counts_iterations(self) -> bool:
@@ -47,9 +49,6 @@ class OpenAiWatcher(SamplingWatcher[Sample]):
         from trtd._servers.openai.client import HttpProber  # most members never probe
 
         return partial(HttpProber, key=self._key)
-
-    def _resume(self) -> None:
-        self._tracker = progress.resumed(self._tracker)
 
     def _read(self, address: str) -> "asyncio.Future[Sample | None]":
         return asyncio.create_task(self._sample(address))
@@ -73,17 +72,6 @@ class OpenAiWatcher(SamplingWatcher[Sample]):
 
     def _next_probe(self) -> Probe:
         return self._probe
-
-    def _take_sample(self, sample: Sample, open_probes: int) -> bool:
-        self._tracker, has_progressed = progress.after_sample(
-            self._tracker, sample, monotonic(), open_probes=open_probes
-        )
-        return has_progressed
-
-    def _take_turn_to_ask(self, open_probes: int) -> bool:
-        if is_due := progress.wants_probe(self._tracker, monotonic(), open_probes=open_probes):
-            self._tracker = progress.after_asking(self._tracker, monotonic())
-        return is_due
 
     def _take_token(self) -> bool:
         self._tracker = progress.after_token(self._tracker, monotonic())

@@ -27,17 +27,19 @@ if TYPE_CHECKING:
 _PROBE_DEADLINE_IN_STOP = 10.0  # seconds
 
 
-class TritonWatcher(SamplingWatcher[CounterSample]):
+class TritonWatcher(SamplingWatcher[progress.ProgressTracker, CounterSample]):
     """Samples Triton's counters, and sends a probe whenever they show no progress."""
 
+    _rules = progress
+
     def __init__(self, spec: Spec, head: str, host: str, model: Model) -> None:
-        super().__init__(spec, head, host, spec.ports.grpc)
         self._ports = spec.ports
         self._probe = model.probe
         self._varied_input = variation.input_to_vary(model)
         self._pipeline = pipeline_of(model)
         # Another member asks only about a generation that has served.
-        self._tracker = progress.ProgressTracker(pipeline=self._pipeline, has_served=head != host)
+        tracker = progress.ProgressTracker(pipeline=self._pipeline, has_served=head != host)
+        super().__init__(spec, head, host, spec.ports.grpc, tracker)
 
     @property
     def counts_iterations(self) -> bool:
@@ -60,20 +62,6 @@ class TritonWatcher(SamplingWatcher[CounterSample]):
 
     def _import_prober(self) -> type["GrpcProber"]:
         return prober_class()
-
-    def _resume(self) -> None:
-        self._tracker = progress.resumed(self._tracker)
-
-    def _take_sample(self, sample: CounterSample, open_probes: int) -> bool:
-        self._tracker, has_progressed = progress.after_sample(
-            self._tracker, sample, monotonic(), open_probes=open_probes
-        )
-        return has_progressed
-
-    def _take_turn_to_ask(self, open_probes: int) -> bool:
-        if is_due := progress.wants_probe(self._tracker, monotonic(), open_probes=open_probes):
-            self._tracker = progress.after_asking(self._tracker, monotonic())
-        return is_due
 
     def _take_token(self) -> bool:
         self._tracker, has_progressed = progress.after_token(self._tracker, monotonic())
