@@ -36,15 +36,15 @@ def test_the_status_says_which_ranks_and_gpus_it_means(monkeypatch):
     gpus = tuple(GpuView(index=index, id=f"GPU-{index}") for index in range(2))
     faulty = Quarantined(id="GPU-2", index=2, reason="Xid 79", since=0)
     members = (
-        MemberView(host="a1", role="worker", gpus=gpus, offered_gpus=(0, 1)),
-        MemberView(host="a2", role="head", gpus=gpus[:1], offered_gpus=(0, 1)),
+        MemberView(host="a1", role="worker", gpus=gpus, offered_gpus=(0, 1), version="0.4.0"),
+        MemberView(host="a2", role="head", gpus=gpus[:1], offered_gpus=(0, 1), version="0.3.0"),
         MemberView(host="a3", role="spare", offered_gpus=(0, 1), quarantine=(faulty,)),
     )
     ranks = tuple(RankView(rank=n, host=h, pid=1) for n, h in enumerate(["a2", "a1", "a1"]))
     names = {"deployment": "m", "spec": "m.toml", "host": "a1", "head": "a2"}
     shown = status.lines(Status(state="serving", summary="", members=members, ranks=ranks, **names))
     assert shown[-3:] == [
-        "a2     head    rank 0     GPU 0; GPU 1 is free                     -",
-        "a1     worker  ranks 1-2  GPUs 0-1                                 -",
-        "a3     spare   -          GPUs 0-1 are free; GPU 2 is quarantined  -",
+        "a2     head    rank 0     GPU 0; GPU 1 is free                     -         0.3.0",
+        "a1     worker  ranks 1-2  GPUs 0-1                                 -         0.4.0",
+        "a3     spare   -          GPUs 0-1 are free; GPU 2 is quarantined  -         -",
     ]

@@ -16,6 +16,7 @@ from trtd._spec.hostlist import fold
 from trtd._words import local_time, one_line
 
 _WATCH_SECONDS = 0.25
+_COLUMNS = ("HOSTS", "ROLE", "RANKS", "GPUS", "GPU TYPE", "TRTD")
 _COLOURS = {"serving": "green", "refused": "red", "failed": "red", "stopped": "red"}
 
 
@@ -80,7 +81,7 @@ def lines(status: Status) -> list[str]:
     name = f"{one_line(status.deployment)}: " if status.deployment else ""
     shown = [f"{name}{state}", one_line(status.summary), *_facts(status)]
     if status.head:
-        shown += ["", *output.table(("HOSTS", "ROLE", "RANKS", "GPUS", "GPU TYPE"), _rows(status))]
+        shown += ["", *output.table(_COLUMNS, _rows(status))]
     findings = [finding for finding in status.findings if finding.message != status.summary]
     if findings:
         return [*shown, "", *output.finding_lines(findings)]
@@ -125,13 +126,14 @@ def _rows(status: Status) -> list[list[str]]:
     ranks: dict[str, list[int]] = {}
     for rank in status.ranks:
         ranks.setdefault(rank.host, []).append(rank.rank)
-    groups: dict[tuple[str, str, str], list[str]] = {}
+    groups: dict[tuple[str, ...], list[str]] = {}
     for member in status.members:
-        groups.setdefault((member.role, _gpus(member), member.gpu_name), []).append(member.host)
+        alike = (member.role, _gpus(member), member.gpu_name, member.version or "")
+        groups.setdefault(alike, []).append(member.host)
     rows = []
-    for (role, gpus, name), hosts in sorted(groups.items(), key=lambda each: each[0][0] != "head"):
+    for (role, *others), hosts in sorted(groups.items(), key=lambda each: each[0][0] != "head"):
         own = sorted(rank for host in hosts for rank in ranks.get(host, ()))
-        rows.append([fold(hosts), role, output.numbered("rank", own), gpus, name])
+        rows.append([fold(hosts), role, output.numbered("rank", own), *others])
     return rows
 
 

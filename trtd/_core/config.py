@@ -31,6 +31,8 @@ class Config:
     host: str
     incarnation: int
     pid: int
+    supervisor_pid: int | None = None
+    version: str | None = None  # of trtd
     hosts: tuple[str, ...]
     constraints: PlacementConstraints
     identity: ClusterIdentity
@@ -58,6 +60,9 @@ class Config:
 
     def at(self, unix_time: float, now: float) -> "Config":
         return replace(self, epoch=unix_time - now)
+
+    def with_daemon_of(self, other: "Config") -> "Config":
+        return replace(self, supervisor_pid=other.supervisor_pid, version=other.version)
 
     def with_times_of(self, other: "Config") -> "Config":
         return replace(self, epoch=other.epoch, resumed_at=other.resumed_at)

@@ -124,7 +124,14 @@ def describe_alone(member: Member, config: Config) -> View:
     else:
         summary = f"Waiting to hear from the head, {member.followed.host}."
     role: Role = "drained" if persistent.drained else "waiting"
-    own = MemberView(host=config.host, role=role, pid=config.pid, quarantine=persistent.quarantine)
+    own = MemberView(
+        host=config.host,
+        role=role,
+        pid=config.pid,
+        supervisor_pid=config.supervisor_pid,
+        version=config.version,
+        quarantine=persistent.quarantine,
+    )
     return View(
         state="stopping" if outcome else "waiting",
         summary=summary,
@@ -189,8 +196,12 @@ def _as_shown(finding: Finding) -> Finding:
 
 def _other_releases(answering: Mapping[str, MemberReport]) -> Iterator[Finding]:
     """Yield a finding for hosts with another release of trtd. A spare may join at any time."""
-    reports = answering.items()
-    return versions.of_trtd({host: each.inventory for host, each in reports if each.inventory})
+    return versions.of_trtd({host: _version(report) for host, report in answering.items()})
+
+
+def _version(report: MemberReport) -> str | None:
+    """Return the version that a member runs. 0.2.0 has it only in its inventory."""
+    return report.version or (report.inventory.versions.trtd if report.inventory else None)
 
 
 def _own_findings(report: MemberReport) -> Iterator[Finding]:
@@ -226,6 +237,8 @@ def _member(
         member,
         role="waiting" if role == "spare" and not (can_take_over and offered) else role,
         pid=report.pid,
+        supervisor_pid=report.supervisor_pid,
+        version=_version(report),
         offered_gpus=tuple(gpu.index for gpu in offered),
         gpu_name=", ".join(dict.fromkeys(gpu.name for gpu in offered)),
         quarantine=report.quarantine,

@@ -111,6 +111,8 @@ class MemberReport(msgspec.Struct, frozen=True, kw_only=True, tag="report"):
 
     following: str | None
     pid: int
+    supervisor_pid: int | None = None
+    version: _Brief | None = None  # of trtd. The inventory's may be that of an earlier daemon
     inventory: Inventory | None = None
     fresh: bool = False  # the inventory was taken since the last generation
     lingering: bool = False  # the last generation's ranks, or their GPU memory, may still be there

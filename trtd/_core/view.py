@@ -58,7 +58,9 @@ class MemberView(msgspec.Struct, frozen=True, kw_only=True):
 
     host: str
     role: Role
-    pid: int | None = None
+    pid: int | None = None  # the daemon's
+    supervisor_pid: int | None = None
+    version: str | None = None  # of the trtd that the daemon runs
     gpus: tuple[GpuView, ...] = ()  # in use by this deployment
     offered_gpus: tuple[int, ...] = ()  # indices of all usable GPUs, including those in use
     gpu_name: str = ""

@@ -2,6 +2,7 @@
 
 import asyncio
 import collections
+import dataclasses
 import os
 import time
 from collections.abc import Callable, Mapping
@@ -23,7 +24,7 @@ from trtd._daemon.protocol import Status
 from trtd._daemon.snapshot_cache import SnapshotCache
 from trtd._daemon.store import Store
 from trtd._findings import Finding, errors
-from trtd._host import gpus, locks
+from trtd._host import builds, gpus, locks
 from trtd._mesh.keys import ClusterKey
 from trtd._planning.inventory import Gpu, Inventory
 from trtd._runtime import keeper_client
@@ -51,6 +52,7 @@ class Shell:
         self.outcome: asyncio.Future[Outcome] = asyncio.get_running_loop().create_future()
 
         config = Config.of(spec, host, incarnation=store.incarnation, pid=os.getpid())
+        config = dataclasses.replace(config, version=builds.VERSION)
         self.now = asyncio.get_running_loop().time  # monotonic, and the same as the tasks' timers
         now = self.now()
         self.node = node.start(config.at(time.time(), now), store.persistent, now)
@@ -85,7 +87,8 @@ class Shell:
     def config_for(self, spec: Spec) -> Config:
         """Return what the state machines would be told of that spec."""
         old = self.node.config
-        return Config.of(spec, self.host, incarnation=old.incarnation, pid=old.pid)
+        new = Config.of(spec, self.host, incarnation=old.incarnation, pid=old.pid)
+        return new.with_daemon_of(old)
 
     def use_spec(self, spec: Spec) -> None:
         """Take up the spec of a reload that the state machines have committed."""

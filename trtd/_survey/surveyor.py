@@ -1,7 +1,6 @@
 """Takes this host's inventory, each part in a thread of its own and with a deadline."""
 
 import asyncio
-import importlib.metadata
 from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
@@ -13,7 +12,7 @@ import psutil
 from trtd._aio import RepeatedCall
 from trtd._causes import Cause
 from trtd._findings import ConditionError, Finding, TrtdError
-from trtd._host import gpus, imex, network, ports
+from trtd._host import builds, gpus, imex, network, ports
 from trtd._launchers.interface import LauncherProgram
 from trtd._planning.checks import versions
 from trtd._planning.checks.waiver import waiving, waiving_warnings
@@ -29,7 +28,6 @@ from trtd._words import printable
 
 T = TypeVar("T")
 _DEADLINE = 10.0
-_RELEASE = importlib.metadata.version("trtd")
 
 
 @dataclass(frozen=True)
@@ -170,7 +168,7 @@ class Surveyor:
             runtime.installation.versions,
             mpi=runtime.launcher_version,
             driver=devices.driver if devices else "",
-            trtd=_RELEASE,
+            trtd=builds.VERSION,
         )
         judged = [*runtime.findings, *(devices.findings if devices else ())]
         if model and runtime.installation.python:

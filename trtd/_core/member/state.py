@@ -145,6 +145,8 @@ def report(member: Member, config: Config) -> MemberReport:
     return MemberReport(
         following=followed.host if followed else None,
         pid=config.pid,
+        supervisor_pid=config.supervisor_pid,
+        version=config.version,
         inventory=member.offer,
         fresh=member.is_fresh,
         lingering=_lingers(member),

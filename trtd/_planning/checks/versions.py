@@ -87,28 +87,39 @@ def hub_download(layout: Layout, inventory: Inventory) -> Iterator[Finding]:
         )
 
 
-def of_trtd(inventories: Mapping[str, Inventory]) -> Iterator[Finding]:
-    return _differing(inventories, {"trtd": (Cause.TRTD_VERSION_MISMATCH, "trtd")})
+def of_trtd(versions: Mapping[str, str | None]) -> Iterator[Finding]:
+    remedy = "Install the same trtd on every host, and run `trtctl restart-daemon`."
+    return _minorities(versions, Cause.TRTD_VERSION_MISMATCH, "trtd", remedy)
 
 
 def _differing(
     inventories: Mapping[str, Inventory], programs: Mapping[str, tuple[Cause, str]]
 ) -> Iterator[Finding]:
+    seen = {host: each.versions for host, each in inventories.items() if not each.assumed_like}
     for field, (cause, program) in programs.items():
-        hosts: dict[str, list[str]] = {}
-        for host, inventory in inventories.items():
-            if (version := getattr(inventory.versions, field)) and not inventory.assumed_like:
-                hosts.setdefault(version, []).append(host)
-        by_number = sorted(hosts, key=lambda version: -len(hosts[version]))
-        for version in by_number[1:]:
-            yield Finding(
-                cause=cause,
-                severity="warning",
-                where=fold(hosts[version]),
-                message=f"This host has {program} {version}, but {by_number[0]} is on "
-                f"{fold(hosts[by_number[0]])}.",
-                remedy=f"Install the same {program} on every host.",
-            )
+        versions = {host: getattr(each, field) for host, each in seen.items()}
+        remedy = f"Install the same {program} on every host."
+        yield from _minorities(versions, cause, program, remedy)
+
+
+def _minorities(
+    versions: Mapping[str, str | None], cause: Cause, program: str, remedy: str
+) -> Iterator[Finding]:
+    """Yield a finding for each version of a program but the one that most hosts have."""
+    hosts: dict[str, list[str]] = {}
+    for host, version in versions.items():
+        if version:
+            hosts.setdefault(version, []).append(host)
+    by_number = sorted(hosts, key=lambda version: -len(hosts[version]))
+    for version in by_number[1:]:
+        yield Finding(
+            cause=cause,
+            severity="warning",
+            where=fold(hosts[version]),
+            message=f"This host has {program} {version}, but {by_number[0]} is on "
+            f"{fold(hosts[by_number[0]])}.",
+            remedy=remedy,
+        )
 
 
 def _engine(shape: Shape, installed: str, python: str) -> Iterator[Finding]:
