@@ -65,6 +65,7 @@ class Target(msgspec.Struct, frozen=True, kw_only=True):
     findings: tuple[Finding, ...] = ()  # why the last reload failed
     rejected: tuple[str, ...] = ()  # revisions that were rolled back, until the next reload
     restored: bool = False  # it comes from a member's disk, and has not served since
+    inherited: bool = False  # from the Slurm job before this one, and has not served since
 
     @property
     def version(self) -> TargetVersion:

@@ -84,7 +84,9 @@ class ModelSnapshot:
     @property
     def revision(self) -> str:
         spec = self.spec
-        settings = json.dumps([spec.server_args, sorted(spec.env.items()), repr(spec.ports)])
+        settings = json.dumps(
+            [spec.server_args, sorted(spec.env.items()), repr(spec.ports.shifted(0))]
+        )
         return short_hash(self.contents.digest, settings)
 
     def intact(self) -> "ModelSnapshot":

@@ -26,6 +26,9 @@ class Record(msgspec.Struct, frozen=True, kw_only=True):
     hosts: tuple[str, ...]
     port_base: int  # for a spec that has none
     mesh_port: int  # so that the job can be reached while its spec is being edited
+    health_port: int | None = None
+    port_shift: int = 0  # every other job of a chain has the block above the spec's
+    predecessor: str | None = None  # the folder of the job that submitted this one
 
 
 def is_record(path: Path) -> bool:

@@ -196,6 +196,13 @@ def _address(text: str) -> str:
         raise ValueError(f"{quoted(text)} is not an IPv4 address.") from None
 
 
+def _sbatch_options(options: tuple[str, ...]) -> tuple[str, ...]:
+    for option in options:
+        if not re.fullmatch(r"--[a-z][a-z-]*(=.*)?", option) or not option.isprintable():
+            raise ValueError(f"{quoted(option)} is not of the form --NAME or --NAME=VALUE.")
+    return options
+
+
 def _path_key(example: str) -> SpecKey:
     return SpecKey(str, "a path in quotes", f'"{example}"', _path)
 
@@ -297,6 +304,11 @@ KEYS = {
     "wait_timeout": _seconds_key(3, 300),
     "restart_budget": _number_key(1, 1_000_000, 10),
     "max_backoff": _seconds_key(0, 300),
+    "renew": SpecKey(bool, "true or false, with no quotes", "false"),
+    "renew_queue_time": _seconds_key(0, 900),
+    "renew_args": SpecKey(
+        tuple[str, ...], "a list of sbatch's options in quotes", '["--qos=long"]', _sbatch_options
+    ),
     "waive": SpecKey(list[str], "a list of cause ids in quotes", '["shm-too-small"]', _causes),
     "host": SpecKey(dict[str, Any], "tables such as [host.gpu01]; the list is `hosts`", "{}"),
     **HOST_KEYS,

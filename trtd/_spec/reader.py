@@ -7,6 +7,7 @@ from trtd._spec import job, locate, secrets, server_args, server_keys
 from trtd._spec.document import SpecDocument
 from trtd._spec.hosts import read_head, read_hosts, read_nodes
 from trtd._spec.keys import KEYS
+from trtd._spec.renewal import read_renewal
 from trtd._spec.schema import (
     DEFAULT_PORT_BASE,
     MAX_WORLD_SIZE,
@@ -67,6 +68,7 @@ def _read(path: Path, record: job.Record | None, *, may_await_job: bool) -> Spec
         )
     base = record.port_base if record else DEFAULT_PORT_BASE
     ports = _read_ports(document, values, server, base)
+    renewal = read_renewal(document, values, ports)
     openai = server_keys.read_openai_keys(document, values, server)
     env = _read_env(document, values.get("env", {}))
     # The other servers refuse their own flags when they read the model.
@@ -98,13 +100,14 @@ def _read(path: Path, record: job.Record | None, *, may_await_job: bool) -> Spec
         env_file=values.get("env_file"),
         state_dir=values.get("state_dir"),
         ranks_per_host=values.get("ranks_per_host"),
-        ports=ports,
+        ports=ports.shifted(record.port_shift) if record else ports,
         timeouts=timeouts,
         restarts=Restarts(
             budget=values.get("restart_budget", Restarts.budget),
             max_backoff=values.get("max_backoff", Restarts.max_backoff),
         ),
         waive=values.get("waive", Spec.waive),
+        renewal=renewal,
         awaits_job=awaits_job,
     )
 

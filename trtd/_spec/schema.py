@@ -33,6 +33,7 @@ class Ports:
     mpi_control: range  # mpirun and its daemons
     mpi_data: range  # one for each rank of a host
     slot: int = 0  # that `http`, `grpc` and `metrics` belong to
+    shift: int = field(default=0, repr=False)  # from the ports that the spec names
 
     @classmethod
     def from_base(cls, base: int = DEFAULT_PORT_BASE) -> "Ports":
@@ -45,6 +46,28 @@ class Ports:
             mpi_control=range(base + _MPI_OFFSET, base + 40),
             mpi_data=range(base + 40, base + 80),  # short of 8080, which people want for HTTP
         )
+
+    def shifted(self, shift: int) -> "Ports":
+        """Return the ports that lie `shift` above those that the spec names."""
+        by = shift - self.shift
+        control, data = self.mpi_control, self.mpi_data
+        return replace(
+            self,
+            **{name: getattr(self, name) + by for name in PORT_NAMES},
+            mpi_control=range(control.start + by, control.stop + by),
+            mpi_data=range(data.start + by, data.stop + by),
+            shift=shift,
+        )
+
+    @property
+    def of_revision(self) -> tuple[int, int, int]:
+        """The server's ports as a revision has them, which is the same at any shift."""
+        return self.http - self.shift, self.grpc - self.shift, self.metrics - self.shift
+
+    def with_revision(self, ports: tuple[int, int, int]) -> "Ports":
+        """Return these ports with the server's replaced by a value of `of_revision`."""
+        http, grpc, metrics = (port + self.shift for port in ports)
+        return replace(self, http=http, grpc=grpc, metrics=metrics)
 
     def of_slot(self, slot: int) -> "Ports":
         """Return the ports of the server in one of a host's slots. Call it on the spec's own.
@@ -105,6 +128,14 @@ class Restarts:
 
     budget: int = 10  # failures in a row, after which the back-off is at its longest
     max_backoff: float = 300.0  # in seconds
+
+
+@dataclass(frozen=True, kw_only=True)
+class Renewal:
+    """How a Slurm job submits its successor, so that the service outlives the time limit."""
+
+    queue_time: float = 900.0  # seconds to allow for the successor's wait in the queue
+    sbatch_args: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -185,6 +216,7 @@ class Spec:
     timeouts: Timeouts = Timeouts()
     restarts: Restarts = Restarts()
     waive: frozenset[str] = frozenset()  # causes whose errors count as warnings
+    renewal: Renewal | None = None
     job: int | None = None  # Slurm's id
     source: Path | None = None  # in a job, the spec that its record names
     awaits_job: bool = False  # it has no host list, and `hosts` are placeholders
@@ -198,6 +230,14 @@ class Spec:
     def slots(self) -> int:
         """How many slots a host can need: one for each replica, and one for a replacement."""
         return min(self.replicas + 1, MAX_SLOTS) if self.replicas else 1
+
+    @property
+    def port_blocks(self) -> tuple[Ports, ...]:
+        """Every block of ports at which the deployment can appear.
+
+        A Slurm job and its successor may share nodes, so they take two blocks in turn.
+        """
+        return tuple(map(self.ports.shifted, (0, PORT_SPAN) if self.renewal else (0,)))
 
     @property
     def has_mesh(self) -> bool:

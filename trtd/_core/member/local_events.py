@@ -126,11 +126,14 @@ def _reserving(member: Member, config: Config, now: float) -> Member:
 
 
 def _still_rolled_back(member: Member, revision: str) -> Member:
-    """After a start, take up a stored rollback unless the spec now leads to another revision."""
+    """After a start, take up a stored rollback unless the spec now leads to another revision.
+
+    An inherited target holds whatever the spec leads to, as one that other members pass on does.
+    """
     stored = member.persistent.rolled_back
     if stored is None or member.target:
         return member
-    if revision and revision not in stored.rejected:
+    if revision and revision not in stored.rejected and not stored.inherited:
         return member.persisting(replace(member.persistent, rolled_back=None))
     return state.with_target(member, msgspec.structs.replace(stored, restored=True))
 

@@ -123,7 +123,7 @@ def with_target(member: Member, target: Target) -> Member:
     persistent = replace(
         persistent,
         served=targets.with_served(persistent.served, target),
-        rolled_back=target if target.rejected else None,
+        rolled_back=target if target.rejected or target.inherited else None,
         newest_target=max(persistent.newest_target, target.version),
     )
     return replace(member, target=target, persistent=persistent)

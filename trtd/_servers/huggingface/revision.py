@@ -59,13 +59,13 @@ def _source_of(spec: Spec, model: HuggingFaceModel) -> ModelSource:
         options_file=os.fsencode(model.options.path or ""),
         server_args=spec.server_args,
         env=tuple(spec.env.items()),
-        server_ports=(spec.ports.http, spec.ports.grpc, spec.ports.metrics),
+        server_ports=spec.ports.of_revision,
     )
 
 
 def leading_to(source: ModelSource, spec: Spec) -> Spec:
     """Return the spec with the keys that lead to that revision."""
-    (tp, pp, ep), (http, grpc, metrics) = source.sizes, source.server_ports
+    tp, pp, ep = source.sizes
     keys = replace(
         spec.openai,
         model=source.hub_name or os.fsdecode(source.repository),
@@ -81,7 +81,7 @@ def leading_to(source: ModelSource, spec: Spec) -> Spec:
         openai=keys,
         server_args=source.server_args,
         env=dict(source.env),
-        ports=replace(spec.ports, http=http, grpc=grpc, metrics=metrics),
+        ports=spec.ports.with_revision(source.server_ports),
     )
 
 

@@ -142,7 +142,7 @@ def _source_of(spec: Spec, model: Model) -> ModelSource:
         engines=tuple((each.key, os.fsencode(each.tree.root)) for each in model.engines),
         server_args=spec.server_args,
         env=tuple(spec.env.items()),
-        server_ports=(spec.ports.http, spec.ports.grpc, spec.ports.metrics),
+        server_ports=spec.ports.of_revision,
         world_size=spec.model_keys.world_size,
         mpi_model=spec.model_keys.mpi_model,
         load_models=spec.model_keys.load_models,
@@ -151,7 +151,6 @@ def _source_of(spec: Spec, model: Model) -> ModelSource:
 
 def _leading_to(source: ModelSource, spec: Spec) -> Spec:
     """Return the spec with the keys that lead to that revision."""
-    http, grpc, metrics = source.server_ports
     keys = replace(
         spec.model_keys,
         world_size=source.world_size,
@@ -164,5 +163,5 @@ def _leading_to(source: ModelSource, spec: Spec) -> Spec:
         model_keys=keys,
         server_args=source.server_args,
         env=dict(source.env),
-        ports=replace(spec.ports, http=http, grpc=grpc, metrics=metrics),
+        ports=spec.ports.with_revision(source.server_ports),
     )
