@@ -32,7 +32,7 @@ class Ports:
     health: int
     mpi_control: range  # mpirun and its daemons
     mpi_data: range  # one for each rank of a host
-    slot: int = 0  # that `http`, `grpc` and `metrics` belong to
+    slot: int = field(default=0, repr=False)  # that `http`, `grpc` and `metrics` belong to
     shift: int = field(default=0, repr=False)  # from the ports that the spec names
 
     @classmethod
