@@ -11,9 +11,10 @@ import signal
 import pytest
 
 from tests.ansible import sources
-from tests.ansible.site import NO_CACHE, ManagedSite, exists, folders
+from tests.ansible.site import NO_CACHE, TRITON, ManagedSite, exists, folders
 from tests.hosts import image, needs, waiting
 from tests.hosts.cluster import SHARE
+from tests.stand_ins import on_hosts
 from trtd._mesh import wire
 
 pytestmark = pytest.mark.hosts
@@ -297,6 +298,22 @@ def test_a_new_version_from_git_is_one_restart(site):
     kept = host.run("find", "/opt/trtd/versions", "-mindepth", "1", "-maxdepth", "1").split()
     assert set(kept) == {old, new, "/opt/trtd/versions/used"}
     host.run("systemctl", "stop", "used")
+
+
+def test_stand_ins_for_vllm_and_trtllm_serve_are_added_under_the_unit(site):
+    folder = site.cluster.share / "stand-ins"
+    specs = on_hosts.specs(folder, seen_at=f"{SHARE}/stand-ins", python=TRITON)
+    site.variables["trtd_deployments"] += [
+        {"name": server, "hosts": ["node2", "node3"], "spec": keys}
+        for server, keys in specs.items()
+    ]
+
+    site.play("rollout.yml")
+
+    for server in specs:
+        status = site.status(server)
+        assert (status["state"], status["generation"]) == ("serving", 1), status
+        assert on_hosts.chat(site.cluster, status)
 
 
 def test_uninstalling_keeps_specs_keys_and_state(site):

@@ -36,7 +36,7 @@ _NOT_NEEDED = (
     *("./dev/*", "./var/lib", "./usr/bin/podman", "./usr/lib/podman", "./usr/sbin/*"),
     *("./usr/share/doc", "./usr/share/locale", "./usr/share/man"),
     *("perl*", "git-core", "slurm*", "systemd", "gconv", "hf_xet", "ml_dtypes", "tests"),
-    *("grpc", "aiohttp", "gevent", "rapidjson*", "setuptools", "zmq", "tritonclient"),
+    *("grpc", "aiohttp", "gevent", "rapidjson*", "setuptools", "tritonclient"),
 )
 # The hosts' own Debian, and the packages of the `demo` extra as the server's Python.
 _PREPARE = f"""

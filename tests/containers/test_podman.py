@@ -4,6 +4,7 @@ import json
 import re
 
 import pytest
+import tomli_w
 
 from tests.containers import podman
 from tests.containers.service import ContainerService
@@ -11,6 +12,7 @@ from tests.hosts import waiting
 from tests.hosts.clients import LONG_ANSWER, LongRequest
 from tests.hosts.deployment import USER, causes, finish
 from tests.hosts.recovery import HOST_LOST
+from tests.stand_ins import on_hosts
 
 pytestmark = pytest.mark.hosts
 
@@ -190,6 +192,24 @@ def test_a_stop_lets_requests_finish_and_leaves_nothing(serving):
     finish([stop])
     demo.systemctl("stop")
     demo.assert_stopped_cleanly()
+
+
+def test_stand_ins_for_vllm_and_trtllm_serve_answer_and_leave_nothing(demo):
+    folder, seen_at = demo.cluster.share / "stand-ins", f"{podman.MODELS}/stand-ins"
+    specs = on_hosts.specs(folder, seen_at=seen_at, python=podman.SERVER_PYTHON)
+    units = [f"trtd@{server}.service" for server in specs]
+    for host in demo.hosts:
+        for (server, keys), unit in zip(specs.items(), units, strict=True):
+            host.write(f"/etc/trtd/{server}.toml", tomli_w.dumps({"hosts": "node[1-2]", **keys}))
+            host.run("cp", f"/etc/systemd/system/{demo.unit}", f"/etc/systemd/system/{unit}")
+    try:
+        finish([host.start("systemctl", "start", *units) for host in demo.hosts])
+        for server in specs:
+            status = json.loads(demo.hosts[0].run("trtctl", "status", server, "--json"))
+            assert (status["generation"], bool(on_hosts.chat(demo.cluster, status))) == (1, True)
+    finally:
+        finish([host.start("systemctl", "stop", *units) for host in demo.hosts])
+    assert [demo.leftovers(host) for host in demo.hosts] == [[], []]
 
 
 def test_a_stop_is_not_lost_on_an_entrypoint_that_still_runs(demo):

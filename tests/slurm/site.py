@@ -260,7 +260,7 @@ class Job:
     def assert_ended(self, state, nodes=None):
         assert self.until_over() == state
         for node in nodes or self.site.nodes:
-            assert self.site.leftovers(node) == [], node
+            assert (left := self.site.leftovers(node)) == [], (node, left)
         assert self.files("*.key") == []
         assert "Traceback" not in self.output()
 

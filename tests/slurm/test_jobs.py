@@ -10,12 +10,14 @@ import re
 import time
 
 import pytest
+import tomli_w
 
 from tests.cluster import faults
 from tests.hosts import waiting
 from tests.hosts.deployment import causes, roles
 from tests.hosts.recovery import NEVER, placements
 from tests.slurm.site import OTHER, OWNER, Model, Site, pieces
+from tests.stand_ins import on_hosts
 from trtd._slurm.policy import MAX_DEATHS
 
 pytestmark = pytest.mark.hosts
@@ -120,6 +122,29 @@ def test_a_job_outlives_its_batch_node_and_ends_once_too_few_nodes_are_left(site
     job.assert_ended("CANCELLED", [worker, spare])  # no script is left that could fail
     status = job.json("status", code=1)
     assert (status["state"], status["findings"][-1]["cause"]) == ("failed", "job-wait-timeout")
+
+
+def test_stand_ins_for_vllm_and_trtllm_serve_answer_again_after_a_killed_rank(site):
+    folder = site.cluster.share / "stand-ins"
+    specs = on_hosts.specs(folder, seen_at=folder, python="/opt/trtd")
+    jobs = []
+    for server, keys in specs.items():
+        del keys["port_base"]  # each job finds its own
+        jobs.append(site.serve(site.write(f"{server}.toml", tomli_w.dumps(keys)).name, nodes=2))
+    answers = []
+    for job in jobs:
+        first = job.serving()
+        job.until_output(first["endpoints"]["url"])
+        answers.append(on_hosts.chat(site.cluster, first))
+        job.signal("KILL", first["ranks"][1])
+    for job, answer in zip(jobs, answers, strict=True):
+        second = job.serving(after=1)
+        assert on_hosts.chat(site.cluster, second) == answer
+        assert job.incidents() == [("rank-killed", second["ranks"][1]["host"])]
+        job.json("stop", "--no-wait")
+    assert [job.until_over() for job in jobs] == ["COMPLETED"] * 2
+    for job in jobs:
+        job.assert_ended("COMPLETED")
 
 
 def test_a_spare_takes_over_from_a_node_without_power(site, model):
