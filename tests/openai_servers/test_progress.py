@@ -29,14 +29,21 @@ class Watch:
     def token(self):
         self.tracker = progress.after_token(self.tracker, self.now)
 
-    def error_counts(self, seconds=0.01, *, is_full_queue=False):
+    def error_counts(self, seconds=0.01, *, is_full_queue=False, is_failed_answer=False):
         self.tracker, counts = progress.after_error(
-            self.tracker, self.now, seconds=seconds, is_full_queue=is_full_queue
+            self.tracker,
+            self.now,
+            seconds=seconds,
+            is_full_queue=is_full_queue,
+            is_failed_answer=is_failed_answer,
         )
         return counts
 
     def wants_probe(self):
         return progress.wants_probe(self.tracker, self.now, open_probes=self.open_probes)
+
+    def ask(self):
+        self.tracker = progress.after_asking(self.tracker, self.now)
 
     def stream(self, **counts):
         self.sample(seen(900, 400, 20, 3000), **counts)
@@ -48,13 +55,16 @@ class Watch:
 
 
 @pytest.mark.parametrize("counter", ["tokens", "answers"])
-def test_output_for_clients_is_progress_and_spares_the_probe(counter):
+def test_output_for_clients_is_progress_and_spares_nine_probes_in_ten(counter):
     watch = Watch()
     assert not watch.sample(**{counter: 50})
     assert watch.wants_probe()
+    watch.ask()
     for count in range(51, 700):  # a backlog, longer than any hang_timeout
         assert watch.sample(**{counter: count}, requests=700 - count)
-        assert not watch.wants_probe()
+        assert watch.wants_probe() == (count % 10 == 0)
+        if watch.wants_probe():
+            watch.ask()
     assert watch.tracker.counts_tokens == (counter == "tokens")
 
 
@@ -115,6 +125,7 @@ def test_what_a_counter_has_gained_unseen_is_no_progress():
 
 def test_a_stream_spares_the_probe_but_an_answer_that_may_be_an_error_does_not():
     watch = Watch()
+    watch.ask()
     assert watch.stream()
     assert not watch.wants_probe()
     assert watch.late_answer()
@@ -129,6 +140,28 @@ def test_late_answers_stop_counting_while_the_probe_fails_late():
     assert not watch.late_answer()
     watch.token()
     assert watch.late_answer()
+
+
+def test_while_the_probes_answer_fails_only_the_traffic_shows_progress():
+    watch = Watch()
+    watch.sample(tokens=0)
+    watch.error_counts()
+    assert watch.sample(tokens=5, answers=1)
+    watch.error_counts(is_failed_answer=True)
+    assert not watch.sample(tokens=10, answers=2)
+    assert watch.stream(tokens=15)
+    assert watch.late_answer(tokens=15)
+    watch.token()
+    assert watch.sample(tokens=20)
+
+
+def test_closed_connections_are_wanted_only_while_a_request_waits_and_no_counter_moves():
+    watch, waiting = Watch(), seen(0, 400, 900, 900)
+    wanted = []
+    for connections, counts in (({}, {}), (waiting, {"answers": 0}), (waiting, {"answers": 1})):
+        watch.sample(connections, **counts)
+        wanted.append(progress.wants_closed_connections(watch.tracker))
+    assert wanted == [False, True, False]
 
 
 def test_a_refusal_is_no_fault_while_others_get_output():
@@ -160,7 +193,7 @@ def test_unanswered_probes_are_repeated_at_doubling_waits():
     for second in range(40):
         watch.sample()
         if watch.wants_probe():
-            watch.tracker = progress.after_asking(watch.tracker, watch.now)
+            watch.ask()
             watch.open_probes += 1
             asked.append(second)
     assert asked == [0, 2, 6, 14, 30]
@@ -220,6 +253,7 @@ def test_only_a_token_answers_the_probe(status, body, error, is_full):
     with pytest.raises(ProbeError, match=error) as raised:
         completion.require_token(status, body)
     assert isinstance(raised.value, completion.FullQueueError) == is_full
+    assert isinstance(raised.value, completion.FailedAnswerError) == (status in (200, 500))
 
 
 def test_a_probe_that_fails_after_the_engine_has_answered_makes_no_model_ready():

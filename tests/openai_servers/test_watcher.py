@@ -1,7 +1,9 @@
 """The watcher against a lone stand-in process: each kind of evidence, and each kind of trouble."""
 
 import asyncio
+import json
 import socket
+import struct
 import subprocess
 import sys
 
@@ -9,9 +11,11 @@ import pytest
 
 from tests.openai_servers.conftest import HOST, KEY_VARIABLE, until
 from trtd._core.config import endpoints_of
+from trtd._host import connections
 from trtd._host.connections import to_port
 from trtd._servers import probe_rules
 from trtd._servers.interface import ProbeError
+from trtd._servers.openai import progress
 from trtd._servers.openai.traffic import waiting_requests
 
 ENDLESS = 10**9
@@ -126,6 +130,83 @@ def test_a_backlog_of_whole_answers_is_progress_while_the_probe_waits_behind_it(
         it.switches.resume()
         assert await it.more_signs(3) == [None] * 3
         assert any(each.done() for each in backlog)
+
+    it.run(test)
+
+
+async def complete_as_haproxy_does(it):
+    """The request has a connection of its own, which is reset at the answer or on giving up."""
+    body = json.dumps({"model": "chat", "prompt": "Count", "max_tokens": 1})
+    reader, writer = await asyncio.open_connection(HOST, it.spec.ports.http)
+    linger = struct.pack("ii", 1, 0)
+    writer.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, linger)
+    try:
+        head = f"POST /v1/completions HTTP/1.1\r\nContent-Length: {len(body)}\r\n\r\n"
+        writer.write((head + body).encode())
+        await reader.readuntil(b"}}")
+    finally:
+        writer.transport.abort()
+
+
+@pytest.mark.usefixtures("patient")
+def test_a_backlog_behind_a_load_balancer_is_progress_and_clients_that_give_up_are_not(
+    scene, monkeypatch
+):
+    it, closed, after_sample = scene(), {}, progress.after_sample
+    it.switches.limit(1)
+
+    def noting(tracker, sample, *others, **keys):
+        closed.update(sample.closed)
+        return after_sample(tracker, sample, *others, **keys)
+
+    monkeypatch.setattr(progress, "after_sample", noting)
+    # An answer that is seen on an open connection would prove nothing here.
+    monkeypatch.setattr(
+        connections,
+        "to_port",
+        lambda *place: {key: each for key, each in to_port(*place).items() if not each.written},
+    )
+
+    async def test():
+        watching = it.watch()
+        await it.more_signs(1)
+        watching.cancel()
+        it.switches.hang()
+        backlog = [it.start(complete_as_haproxy_does(it)) for _ in range(40)]
+        await it.with_requests(40)
+        it.start(it.complete(ENDLESS))  # so that no probe is ever answered
+        await it.with_requests(41)
+        it.signs.clear()
+        it.watch()
+        await until(lambda: it.watcher._closed, "the watcher to listen")
+        for each in backlog[:5]:
+            each.cancel()
+        await until(lambda: len(closed) >= 5, "the watcher to hear of them")
+        assert it.signs == []
+        it.switches.slow(0.05)
+        it.switches.resume()
+        assert await it.more_signs(3) == [None] * 3
+
+    it.run(test)
+    assert it.watcher._closed is None
+
+
+def test_errors_count_when_the_engine_works_for_clients_and_every_answer_fails(scene, monkeypatch):
+    it = scene("tokens", "answers")
+    monkeypatch.setattr(progress, "_LONGEST_WITHOUT_PROBE", 0.2)
+    monkeypatch.setattr(probe_rules, "SHEDDING_GRACE", 0.1)
+
+    async def keep_asking():
+        while True:
+            await it.complete(5)
+
+    async def test():
+        it.watch()
+        it.start(keep_asking())
+        await until(lambda: it.watcher.counts_iterations, "the counter to be seen moving")
+        it.switches.fail_answers()
+        errors = ["HTTP 500: The answer cannot be serialised."] * 5
+        await until(lambda: it.signs[-5:] == errors, "five errors with no progress between them")
 
     it.run(test)
 

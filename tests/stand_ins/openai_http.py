@@ -61,6 +61,10 @@ class HttpSwitches:
         """Each request fails where its next token was due."""
         self._write("fail", [message, status])
 
+    def fail_answers(self):
+        """The engine finishes each request, and then its answer fails with status 500."""
+        self._write("fail-answers", True)
+
     def lose_next(self):
         """The next request is never answered, though all others are."""
         self._write("lose", True)
@@ -275,6 +279,8 @@ class _Handler(http.server.BaseHTTPRequestHandler):
 
     def _answer(self, body):
         tokens = list(self._tokens(body))
+        if self.server.switches.read("fail-answers"):
+            raise EngineError("The answer cannot be serialised.")
         answer = self._envelope("".join(tokens), self._reason, "message")
         self._send(200, answer | {"usage": _usage(body, len(tokens))})
 

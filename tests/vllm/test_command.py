@@ -203,11 +203,3 @@ def test_the_release_is_read_without_an_import(model, tmp_path, start, source, l
 def test_no_waiver_lets_a_secret_into_the_command(model):
     (finding,) = refused(model, server_args=["--api-key=x"], waive=["spec-invalid"]).findings
     assert (finding.severity, "--api-key" in finding.message) == ("error", True)
-
-
-@pytest.mark.parametrize(("count", "severities"), [(1, []), (2, ["warning"])])
-def test_several_api_servers_get_a_warning_since_a_stop_cuts_their_requests(
-    model, count, severities
-):
-    found = read(model, server_args=[f"--api-server-count={count}"]).findings
-    assert [each.severity for each in found if "API servers" in each.message] == severities

@@ -16,6 +16,10 @@ class FullQueueError(ProbeError):
     """The server has refused the probe because it has too many requests."""
 
 
+class FailedAnswerError(ProbeError):
+    """The server has taken the probe and failed at it, as it may do at every client's answer."""
+
+
 class _Choice(msgspec.Struct):
     text: str = ""
     finish_reason: str | None = None
@@ -34,14 +38,16 @@ def require_token(status: int, body: bytes) -> None:
     """Raise a ProbeError unless the answer has a token. The end of a text is one, though empty."""
     if status != HTTPStatus.OK:
         text = f"HTTP {status}: {_message(body)}".removesuffix(": ")
-        is_full = status == HTTPStatus.TOO_MANY_REQUESTS or probe_rules.is_full_queue(text)
-        raise (FullQueueError if is_full else ProbeError)(text)
+        if status == HTTPStatus.TOO_MANY_REQUESTS or probe_rules.is_full_queue(text):
+            raise FullQueueError(text)
+        is_internal = status == HTTPStatus.INTERNAL_SERVER_ERROR
+        raise (FailedAnswerError if is_internal else ProbeError)(text)
     try:
         choices = msgspec.json.decode(body, type=_Completion).choices
     except (ValueError, RecursionError):
         choices = []
     if not any(each.text or each.finish_reason in ANSWERED for each in choices):
-        raise ProbeError(f"The answer has no token: {_message(body)}")
+        raise FailedAnswerError(f"The answer has no token: {_message(body)}")
 
 
 def _message(body: bytes) -> str:

@@ -14,6 +14,12 @@ from trtd._servers.openai.watcher import OpenAiWatcher
 _CLIENT_INTERVAL = 0.2
 
 
+async def until_no_client(server: Process, watcher: OpenAiWatcher) -> None:
+    """Wait before the signal, for a server that would drop its requests. It closes idle ones."""
+    while await watcher.connections() and not await server.exits_within(_CLIENT_INTERVAL):
+        pass
+
+
 async def drain(server: Process, watcher: OpenAiWatcher) -> None:
     server.send_signal(signal.SIGTERM)
     while not await server.exits_within(_CLIENT_INTERVAL):

@@ -12,6 +12,9 @@ from trtd._servers import probe_rules
 from trtd._servers.openai import traffic
 from trtd._servers.openai.evidence import Counts
 
+# Seconds. Counters show the engine's work, and only a probe shows that its answers get out.
+_LONGEST_WITHOUT_PROBE = 10.0
+
 
 @dataclass(frozen=True, kw_only=True)
 class Sample:
@@ -19,6 +22,7 @@ class Sample:
 
     counts: Counts | None = None  # None if there are no metrics, or they could not be read
     connections: traffic.Connections = field(default_factory=dict)  # seen only on the head
+    closed: traffic.Connections = field(default_factory=dict)  # since the last sample
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,6 +36,7 @@ class ProgressTracker:
     uncounted_probes: int = 0  # answered since the counters were last read
     holds_client_requests: bool = False
     errors_come_late: bool = False  # as the last probe's did, so that they look like answers
+    answers_fail: bool = False  # as the probe's did, so that the engine may work in vain
     progress_at: float = -math.inf
     client_progress_at: float = -math.inf
     proof_at: float = -math.inf  # of the last progress for a client that cannot have been an error
@@ -72,16 +77,28 @@ def after_sample(
     )
     if not tracker.has_served:
         return tracker, False
-    has_counts = bool(last.counts and sample.counts)
-    is_proven, is_likely = max(tokens, answers) > own, False
+    has_counts = _has_counts(tracker, last) and bool(sample.counts)
+    is_proven, is_likely = has_counts and max(tokens, answers) > own, False
+    after = {**sample.connections, **sample.closed}
     if not (has_counts and tracker.counts_tokens):
-        is_proven |= traffic.shows_stream(last.connections, sample.connections)
+        is_proven |= traffic.shows_stream(last.connections, after)
         if not (has_counts and tracker.counts_answers) and not tracker.errors_come_late:
-            is_likely = traffic.shows_late_answer(last.connections, sample.connections)
+            is_likely = traffic.shows_late_answer(last.connections, after)
     if not (is_proven or is_likely):
         return tracker, False
     proof_at = now if is_proven else tracker.proof_at
     return replace(tracker, progress_at=now, client_progress_at=now, proof_at=proof_at), True
+
+
+def wants_closed_connections(tracker: ProgressTracker) -> bool:
+    """Whether a request waits whose answer only its connection can show, and perhaps as it ends."""
+    is_counted = tracker.counts_tokens or tracker.counts_answers
+    is_waiting = traffic.waiting_requests(tracker.last.connections) > 0
+    return is_waiting and not (is_counted and _has_counts(tracker, tracker.last))
+
+
+def _has_counts(tracker: ProgressTracker, sample: Sample) -> bool:
+    return bool(sample.counts) and not tracker.answers_fail
 
 
 def after_token(tracker: ProgressTracker, now: float) -> ProgressTracker:
@@ -91,19 +108,26 @@ def after_token(tracker: ProgressTracker, now: float) -> ProgressTracker:
         has_served=True,
         uncounted_probes=tracker.uncounted_probes + 1,
         errors_come_late=False,
+        answers_fail=False,
         progress_at=now,
     )
 
 
 def after_error(
-    tracker: ProgressTracker, now: float, *, seconds: float, is_full_queue: bool
+    tracker: ProgressTracker,
+    now: float,
+    *,
+    seconds: float,
+    is_full_queue: bool,
+    is_failed_answer: bool,
 ) -> tuple[ProgressTracker, bool]:
     """Return the new state, and whether an error that came after `seconds` counts.
 
     A model that is at work for clients is shedding load, whatever its words.
     """
     has_worked = now - tracker.client_progress_at < probe_rules.SHEDDING_GRACE
-    tracker = replace(tracker, errors_come_late=1000 * seconds >= traffic.LATE_MS)
+    is_late = 1000 * seconds >= traffic.LATE_MS
+    tracker = replace(tracker, errors_come_late=is_late, answers_fail=is_failed_answer)
     if not tracker.has_served:  # the engine may have counted this probe as answered
         tracker = replace(tracker, uncounted_probes=tracker.uncounted_probes + 1)
     return tracker, not (has_worked or tracker.holds_client_requests or is_full_queue)
@@ -120,4 +144,6 @@ def wants_probe(tracker: ProgressTracker, now: float, *, open_probes: int) -> bo
         return probe_rules.may_be_lost(
             open_probes=open_probes, since_asking=waited, since_progress=now - tracker.progress_at
         )
+    if waited >= _LONGEST_WITHOUT_PROBE:
+        return True
     return min(waited, now - tracker.proof_at) >= PROBE_INTERVAL / 2

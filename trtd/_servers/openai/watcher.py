@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import Callable
+from collections.abc import AsyncGenerator, Callable
 from functools import partial
 from time import monotonic
 
@@ -11,7 +11,7 @@ from trtd._host import connections
 from trtd._planning.model_facts import Probe
 from trtd._servers.interface import ProbeError, Prober
 from trtd._servers.openai import progress
-from trtd._servers.openai.completion import FullQueueError
+from trtd._servers.openai.completion import FailedAnswerError, FullQueueError
 from trtd._servers.openai.evidence import Counts, Evidence, parse
 from trtd._servers.openai.progress import Sample
 from trtd._servers.watching import SamplingWatcher
@@ -31,6 +31,7 @@ class OpenAiWatcher(SamplingWatcher[progress.ProgressTracker, Sample]):
         self._local_address = listen_address(spec, head) if head == host else None
         self._probe, self._evidence, self._key = probe, evidence, key
         self._route = evidence.route
+        self._closed: connections.ClosedConnections | None = None
         # Another member asks only about a generation that has served.
         tracker = progress.ProgressTracker(has_served=head != host)
         super().__init__(spec, head, host, spec.ports.http, tracker)
@@ -38,6 +39,14 @@ class OpenAiWatcher(SamplingWatcher[progress.ProgressTracker, Sample]):
     @property
     def counts_iterations(self) -> bool:
         return self._tracker.counts_tokens
+
+    async def watch(self) -> AsyncGenerator[str | None, None]:
+        try:
+            async with contextlib.aclosing(super().watch()) as signs:
+                async for sign in signs:
+                    yield sign
+        finally:
+            self._hear_closed(wanted=False)
 
     async def connections(self) -> dict[int, connections.Connection] | None:
         """Return the server's open connections, or None if they cannot be seen from here."""
@@ -55,7 +64,23 @@ class OpenAiWatcher(SamplingWatcher[progress.ProgressTracker, Sample]):
 
     async def _sample(self, address: str) -> Sample | None:
         counts = await self._counts(address)
-        return Sample(counts=counts, connections=await self.connections() or {})
+        still_open = await self.connections() or {}
+        closed = self._closed.take() if self._closed else {}
+        return Sample(counts=counts, connections=still_open, closed=closed)
+
+    def _take_sample(self, sample: Sample) -> bool:
+        has_progressed = super()._take_sample(sample)
+        self._hear_closed(wanted=progress.wants_closed_connections(self._tracker))
+        return has_progressed
+
+    def _hear_closed(self, *, wanted: bool) -> None:
+        """Listen only while it is needed, since every socket of the host is reported."""
+        if self._closed and not wanted:
+            self._closed.close()
+            self._closed = None
+        elif wanted and self._closed is None and self._local_address:
+            with contextlib.suppress(OSError):
+                self._closed = connections.ClosedConnections(self._local_address, self._port)
 
     async def _counts(self, address: str) -> Counts | None:
         from trtd._servers.openai import client
@@ -78,8 +103,11 @@ class OpenAiWatcher(SamplingWatcher[progress.ProgressTracker, Sample]):
         return True
 
     def _take_error(self, error: ProbeError, seconds: float) -> bool:
-        is_full = isinstance(error, FullQueueError)
         self._tracker, counts = progress.after_error(
-            self._tracker, monotonic(), seconds=seconds, is_full_queue=is_full
+            self._tracker,
+            monotonic(),
+            seconds=seconds,
+            is_full_queue=isinstance(error, FullQueueError),
+            is_failed_answer=isinstance(error, FailedAnswerError),
         )
         return counts

@@ -13,6 +13,7 @@ from trtd._planning.model_facts import Shape
 from trtd._servers.interface import VitalProcess, Worker
 
 _ENGINE_CORE = re.compile(r".*::EngineCore")
+_API_SERVER = re.compile(r".*::APIServer_\d+")
 _WORKER = re.compile(r".*::Worker((?:_[A-Z]+\d+)*)")
 _Children = Mapping[int | None, list[int]]
 
@@ -34,6 +35,12 @@ def workers(server: int, shape: Shape) -> list[Worker]:
         for pid in children.get(parent, ())
         if (rank := rank_of(_title(pid), shape)) is not None
     ]
+
+
+def has_api_servers(server: int) -> bool:
+    """Whether the server leaves its requests to child processes, as with --api-server-count."""
+    children = process.children_by_parent().get(server, ())
+    return any(_API_SERVER.fullmatch(_title(pid)) for pid in children)
 
 
 def rank_of(title: str, shape: Shape) -> int | None:

@@ -2,7 +2,9 @@
 
 from collections.abc import Iterable, Mapping, Sequence, Set
 
+from trtd._aio import Tasks, in_thread
 from trtd._findings import Finding
+from trtd._host.process import Process
 from trtd._planning.checks import shared_memory
 from trtd._planning.layout import Layout
 from trtd._planning.model_facts import Needs, ProbeField, Shape
@@ -10,8 +12,10 @@ from trtd._planning.names import Scratch
 from trtd._servers.huggingface.model import HuggingFaceModel
 from trtd._servers.huggingface.options import Options
 from trtd._servers.interface import Installation, RankCommand, VitalProcess, Worker
+from trtd._servers.openai import drain
 from trtd._servers.openai.evidence import Evidence
 from trtd._servers.openai.server import OpenAiServer
+from trtd._servers.openai.watcher import OpenAiWatcher
 from trtd._servers.vllm import command, installation, log_lines, processes, settings
 from trtd._sizes import MIB
 from trtd._spec import hostlist
@@ -97,6 +101,14 @@ class VllmServer(OpenAiServer):
             site_variables=site_variables,
         )
         return (own,)
+
+    async def drain(
+        self, spec: Spec, server: Process, watcher: OpenAiWatcher, tasks: Tasks
+    ) -> None:
+        """At SIGTERM, several API servers leave the engine at once, which fails their requests."""
+        if await in_thread(lambda: processes.has_api_servers(server.pid)):
+            await drain.until_no_client(server, watcher)
+        await super().drain(spec, server, watcher, tasks)
 
     def find_vital_processes(
         self, servers: Mapping[int, int], started: Mapping[int, int]

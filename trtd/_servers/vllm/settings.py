@@ -102,15 +102,6 @@ def review(spec: Spec, options: Options) -> Iterator[Finding]:
             yield Finding(
                 cause=Cause.SPEC_INVALID, where=setting.where, message=message, remedy=remedy
             )
-        elif setting.means("api-server-count") and not set(setting.values) <= {"0", "1"}:
-            yield Finding(
-                cause=Cause.SPEC_INVALID,
-                severity="warning",
-                where=setting.where,
-                message=f"{setting.said}. At a stop, vLLM ends several API servers before it "
-                "finishes their requests, so those fail.",
-                remedy="Remove it, if requests must outlast a stop, a reload or a drain.",
-            )
     if ADDRESS_VARIABLE in spec.env and len(spec.hosts) > 1:
         yield Finding(
             cause=Cause.SPEC_INVALID,
