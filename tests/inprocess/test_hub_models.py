@@ -1,11 +1,15 @@
 """Daemons that download their model, and change their server."""
 
+import shutil
+
 import pytest
 
 from tests.cluster.updates import finding, reload, undisturbed
 from tests.hosts import waiting
 from tests.huggingface.conftest import hub, model  # noqa: F401
 from tests.huggingface.mock_hub import NAME
+from trtd._api import daemons
+from trtd._api.reload import ReloadFollower
 from trtd._servers.huggingface import hub as downloads
 
 pytestmark = pytest.mark.usefixtures("hub")
@@ -38,6 +42,23 @@ def test_the_status_shows_the_download_and_the_launch_follows_it(deploy, hub):  
     assert (status["repository"], deployment.ranks.loads) == (f"{NAME}@{hub.first}", 1)
 
 
+def test_a_check_tells_a_changed_spec_from_a_cache_that_has_another_commit(deploy, hub):  # noqa: F811
+    deployment = deploy(ranks=2)
+    write_vllm_spec(deployment)
+    deployment.start().serving()
+    (cached,) = deployment.folder.glob("cache/hub/models--*")
+    shutil.copytree(cached / "snapshots" / hub.first, cached / "snapshots" / ("0" * 40))
+    (cached / "refs/main").write_text("0" * 40)
+
+    def warns():
+        return "revision-changed" in deployment.attempt("check", deployment.spec).stdout
+
+    assert not warns()
+    for change in ({"model_name": "other"}, {"model_revision": "1" * 40}):
+        write_vllm_spec(deployment, **change)
+        assert warns()
+
+
 def test_triton_serves_until_vllms_model_has_come_and_again_after_a_rollback(
     deploy,
     hub,  # noqa: F811
@@ -50,12 +71,16 @@ def test_triton_serves_until_vllms_model_has_come_and_again_after_a_rollback(
     write_vllm_spec(deployment)
     hub.lets_weights_through.clear()
     with undisturbed(deployment, before, of_triton):
-        assert finding(reload(deployment, "refused"), "model-downloading")
+        assert finding(reload(deployment, "refused", "--timeout=1"), "model-downloading")
 
-    hub.lets_weights_through.set()
-    waiting.until(lambda: all(a.latest.ended_at for a in downloads._ATTEMPTS.values()), "its end")
-    write_vllm_spec(deployment, model_revision=hub.first)
-    reload(deployment, "switched")
+    def say(sentence):
+        if f"127.0.0.[2-3], {NAME}: Downloading commit {hub.first[:7]}: " in sentence:
+            monkeypatch.setattr(downloads, "_RELOAD_PATIENCE", waiting.TIMEOUT)
+            hub.lets_weights_through.set()
+
+    monkeypatch.setenv("TRTD_RUNTIME_DIR", deployment.env["TRTD_RUNTIME_DIR"])
+    follower = ReloadFollower(daemons.connect(str(deployment.spec)), waiting.TIMEOUT, say=say)
+    assert follower.run().result == "switched"
     assert deployment.ask(deployment.serving()) != of_triton
     reload(deployment, "unchanged")
 

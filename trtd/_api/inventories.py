@@ -91,15 +91,15 @@ def _from_daemons(
         absences = tuple(msgspec.structs.replace(each, severity="error") for each in absences)
     members = (each for each in status.findings if each.cause in _MEMBER_CAUSES)
     return HostInventories(
-        seen, (*absences, *members, *_outdated(spec, seen)), constraints, drained
+        seen, (*absences, *members, *_outdated(spec, seen, status.repository)), constraints, drained
     )
 
 
-def _outdated(spec: Spec, seen: Mapping[str, Inventory]) -> Iterator[Finding]:
+def _outdated(spec: Spec, seen: Mapping[str, Inventory], origin: str | None) -> Iterator[Finding]:
     revisions = {each.revision for each in seen.values() if each.revision}
     with contextlib.suppress(TrtdError):  # the model's own findings say so
-        own = snapshots.read(spec) if revisions else None
-        if own and own.is_whole and own.revision not in revisions:
+        own = snapshots.read_as_served(spec, origin) if revisions else None
+        if own and own.revision not in revisions:
             yield Finding(
                 cause=Cause.REVISION_CHANGED,
                 severity="warning",

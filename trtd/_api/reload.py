@@ -14,7 +14,7 @@ from trtd._core.reload import outcome
 from trtd._core.reload.messages import Decision
 from trtd._core.targets import Target
 from trtd._daemon import protocol
-from trtd._findings import Finding, TrtdError, by_importance, refusal
+from trtd._findings import Finding, TrtdError, by_importance, errors, refusal
 
 T = TypeVar("T")
 _POLL_SECONDS = 0.1
@@ -33,7 +33,7 @@ class ReloadReport(msgspec.Struct, frozen=True):
 
 
 class ReloadFollower:
-    """Follows one reload. The daemons go on with it whether or not anyone does."""
+    """Follows one reload. Once any download has ended, the daemons go on whether or not it does."""
 
     def __init__(
         self,
@@ -68,14 +68,35 @@ class ReloadFollower:
         return ReloadReport(result, decided.findings)
 
     def _check(self, start: type[protocol.StartReload]) -> Decision:
-        poll = protocol.GetReload(secrets.token_hex(8))
-        self._client.ask(start(poll.caller), type(None), self._head)
         is_rollback = start is protocol.StartRollback
         checked = "the earlier revision" if is_rollback else "the spec, the key and the model"
         self._say(f"Checking {checked} on every host.")
-        (decided,) = self._until(lambda: self._client.ask(poll, list[Decision], self._head))
+        decided = self._decision(start)
+        while not is_rollback and _downloads(decided) and self._await_downloads(decided):
+            decided = self._decision(start)
         self._on_warnings([each for each in decided.findings if each.severity == "warning"])
         return decided
+
+    def _decision(self, start: type[protocol.StartReload]) -> Decision:
+        poll = protocol.GetReload(secrets.token_hex(8))
+        self._client.ask(start(poll.caller), type(None), self._head)
+        (decided,) = self._until(lambda: self._client.ask(poll, list[Decision], self._head))
+        return decided
+
+    def _await_downloads(self, decided: Decision) -> bool:
+        """Show their progress, by dry runs, which leave no record. Return False at the timeout."""
+        try:
+            while downloads := _downloads(decided):
+                self._say(" ".join(map(str, downloads)))
+                decided = self._decision(protocol.StartDryRun)
+        except TrtdError:
+            if self._is_late():
+                return False
+            raise
+        return True
+
+    def _is_late(self) -> bool:
+        return self._timeout is not None and time.monotonic() - self._started >= self._timeout
 
     def _record(self) -> ReloadRecord | None:
         """Return this host's record of the trial, since the head may be lost during it."""
@@ -111,7 +132,7 @@ class ReloadFollower:
             except TrtdError:
                 if time.monotonic() - answered >= _SILENCE_TIMEOUT:
                     raise
-            if self._timeout is not None and time.monotonic() - self._started >= self._timeout:
+            if self._is_late():
                 message = f"The reload has not ended within {self._timeout:g} s. It goes on."
                 raise refusal(Cause.RELOAD_INTERRUPTED, message, "Follow it with `trtctl status`.")
             time.sleep(_POLL_SECONDS)
@@ -120,3 +141,9 @@ class ReloadFollower:
         if sentence != self._said:
             self._on_step(sentence)
         self._said = sentence
+
+
+def _downloads(decided: Decision) -> list[Finding]:
+    """Return the hosts' downloads, if nothing else stands in a reload's way."""
+    obstacles = list(errors(decided.findings)) if decided.result == "refused" else []
+    return obstacles if all(each.cause == Cause.MODEL_DOWNLOADING for each in obstacles) else []

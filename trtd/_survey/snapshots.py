@@ -6,6 +6,7 @@ from dataclasses import replace
 from trtd._causes import Cause
 from trtd._core.targets import LaunchConfig
 from trtd._findings import ConditionError, Finding, TrtdError
+from trtd._servers.huggingface.hub_cache import COMMIT
 from trtd._servers.registry import server_for
 from trtd._servers.snapshot import ModelSnapshot
 from trtd._spec.schema import OpenAiKeys, Spec
@@ -20,6 +21,22 @@ _LAUNCH_KEYS = (
 def read(spec: Spec) -> ModelSnapshot:
     """Read the revision that the spec leads to now. It blocks."""
     return server_for(spec).take_snapshot(spec)
+
+
+def read_as_served(spec: Spec, origin: str | None) -> ModelSnapshot | None:
+    """Read it to compare it with a revision from `origin`, as a status gives that. It blocks.
+
+    A branch on the hub is taken to name the commit that serves, since the caller's own cache may be
+    older or newer than the daemons'. None if there is no such commit.
+    """
+    keys = spec.openai
+    if not keys.is_from_hub or COMMIT.fullmatch(keys.model_revision or ""):
+        return read(spec)
+    if origin is None:
+        return None
+    name, _, commit = origin.rpartition("@")
+    keys = replace(keys, model_revision=commit) if name == keys.model else keys
+    return read(replace(spec, openai=keys))
 
 
 def fetch(spec: Spec, *, for_reload: bool = False) -> ModelSnapshot:

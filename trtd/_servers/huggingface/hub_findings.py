@@ -85,7 +85,7 @@ def progress(
     elif commit:
         percent = min(100 * done // total, 99)
         message = f"Downloading commit {commit[:7]}: {percent}% of {size(total)}."
-    remedy = "Wait: it goes on in the background. After a reload, run that again once it has ended."
+    remedy = "Wait: it goes on in the background. Repeat a reload that has given up on it."
     return _condition(Cause.MODEL_DOWNLOADING, model, message, remedy)
 
 
