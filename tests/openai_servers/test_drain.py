@@ -50,7 +50,7 @@ def test_a_drain_waits_for_a_paused_stream_and_not_for_an_idle_connection(
 
 
 def test_a_server_that_does_not_reuse_its_address_waits_for_the_last_connection(monkeypatch):
-    tries, is_unused = [], ports.is_unused
+    tries, told, is_unused = [], [], ports.is_unused
 
     def trying(*place):
         tries.append(is_unused(*place))
@@ -64,13 +64,15 @@ def test_a_server_that_does_not_reuse_its_address_waits_for_the_last_connection(
             client, old = socket.create_connection((HOST, port)), listener.accept()[0]
         strict = LoneServer()
         strict.reuses_address = False
+        tries.clear()
         with old, client:  # the client closes first, or the port would be taken for a minute
-            await LoneServer().wait_for_ports(spec_with(port), HOST)
-            waiting = asyncio.create_task(strict.wait_for_ports(spec_with(port), HOST))
+            await LoneServer().wait_for_ports(spec_with(port), HOST, told.append)
+            waiting = asyncio.create_task(strict.wait_for_ports(spec_with(port), HOST, told.append))
             await until(lambda: len(tries) > 2, "some tries")
             assert not waiting.done()
         await waiting
         assert tries[-1]
+        assert [f"waits for port {port}." in each.message for each in told] == [True]
 
     with free_ports.reserved() as port:
         asyncio.run(test(port))

@@ -6,7 +6,7 @@ import tempfile
 import pytest
 
 from tests.cluster import faults
-from tests.cluster.loopback import PROMPT
+from tests.cluster.loopback import PROMPT, causes
 from tests.cluster.test_kinds import listens, node, rank_log
 from tests.hosts import waiting
 from tests.trtllm_serve import support
@@ -42,7 +42,7 @@ def deploy(tiny, tmp_path):
 
 
 def test_it_recovers_from_a_killed_rank_an_exception_and_a_hang(deploy, answer):
-    keys = {"model_name": "chat", "stall_timeout": 3, "hang_timeout": 6}
+    keys = {"model_name": "chat", "stall_timeout": 3, "hang_timeout": 6, "expert_parallel": 2}
     deployment = deploy(support.LATE, env={"STAND_IN_YEAR": "2026"}, **keys).start()
     head, worker = deployment.hosts
     status = deployment.serving()
@@ -50,6 +50,7 @@ def test_it_recovers_from_a_killed_rank_an_exception_and_a_hang(deploy, answer):
     with deployment.client(status) as client:
         assert [each.id for each in client.models.list()] == ["chat"]
     assert deployment.ask(status) == answer
+    assert "('moe_expert_parallel_size', 2)" in rank_log(deployment, head, 0)
 
     node(deployment, status, "worker").kill()
     status, incident = faults.recovery(deployment, status, answer)
@@ -76,9 +77,12 @@ def test_it_waits_for_its_port_probes_with_beams_and_finishes_a_stream(deploy, t
     deployment = deploy(support.STRICT, **keys)
     head = deployment.hosts[0]
     with support.lingering(head, deployment.port_base):
-        deployment.start().until(lambda status: status["state"] == "loading", "the launch")
+        deployment.start().until(lambda status: "port-in-use" in causes(status), "the wait")
+        shown = deployment.attempt("status", deployment.spec).stdout
+        assert f"waits for port {deployment.port_base}" in " ".join(shown.split())
     status = deployment.serving()
     assert (status["generation"], status["head"]) == (1, head)
+    assert "port-in-use" not in causes(status)
     assert "('return_perf_metrics', True)" in rank_log(deployment, head, 0)
 
     with deployment.client(status) as client:

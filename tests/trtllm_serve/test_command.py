@@ -255,7 +255,9 @@ async def test_a_lingering_port_is_awaited_and_only_one_in_use_bars_the_head(
         with support.lingering(HOST, base):
             assert await obstacles(spec) == []
             monkeypatch.setattr(ports, "is_unused", lambda *at: tries.append(at) or is_unused(*at))
-            waiting = asyncio.create_task(server_for(spec).wait_for_ports(spec, HOST))
+            waiting = asyncio.create_task(
+                server_for(spec).wait_for_ports(spec, HOST, lambda _: None)
+            )
             await until(lambda: len(tries) > 1)
             assert not waiting.done()
         await until(waiting.done)
@@ -266,5 +268,7 @@ async def test_a_lingering_port_is_awaited_and_only_one_in_use_bars_the_head(
 async def test_a_release_that_reuses_its_address_does_not_wait(model, releases, version):
     with free_ports.reserved() as base, support.lingering(HOST, base):
         spec = lone_spec(model, base, releases[version])
-        await until(asyncio.create_task(server_for(spec).wait_for_ports(spec, HOST)).done)
+        await until(
+            asyncio.create_task(server_for(spec).wait_for_ports(spec, HOST, pytest.fail)).done
+        )
         assert await obstacles(spec) == ["port-in-use"]  # even it cannot bind over those

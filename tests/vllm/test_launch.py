@@ -4,6 +4,7 @@ import contextlib
 import signal
 from multiprocessing import shared_memory
 
+import aiohttp
 import psutil
 import pytest
 
@@ -11,12 +12,14 @@ from tests import free_ports
 from tests.host.support import in_loop, until
 from tests.hosts import waiting
 from tests.huggingface.support import spec_for, write_model
+from tests.stand_ins.openai_http import HttpSwitches
 from tests.vllm.support import STAND_IN, is_there, mapped_files
 from trtd._aio import Tasks
 from trtd._core import actions, events
 from trtd._core.incidents import Weight
 from trtd._daemon import log_parts
 from trtd._daemon.protocol import GetLog
+from trtd._host import connections
 from trtd._host.process import Process
 from trtd._planning.blocks import PlacementConstraints
 from trtd._planning.names import Generation
@@ -163,6 +166,48 @@ async def test_of_workers_that_are_found_dead_together_the_log_names_the_first(t
         waiting.until(lambda: not is_there(second), "the second to end")
         await until(lambda: any(each.rank in (2, 3) for each in gang.of(events.Faulted)))
         assert next(each.rank for each in gang.of(events.Faulted) if each.rank in (2, 3)) == 3
+
+
+@contextlib.asynccontextmanager
+async def draining(folder, **keys):
+    """Yield the gang in a drain, with a stream that is held until `gang.switches.resume()`."""
+    switches = HttpSwitches(folder / "switches")
+    env = {"STAND_IN_SWITCHES": switches.folder}
+    async with launched(folder, env=env, **keys) as gang, aiohttp.ClientSession() as session:
+        await gang.serve()
+        gang.switches, head = switches, gang.launches[HEAD]
+        head.perform(actions.SetProbing(on=False))
+        switches.hang()
+        url = f"http://{HEAD}:{head.context.spec.ports.http}/v1/completions"
+        body = {"model": "llama", "prompt": "Count", "stream": True}
+        async with session.post(url, json=body, headers={"Connection": "close"}) as gang.stream:
+            head.perform(actions.DrainRequests())
+            yield gang
+
+
+@in_loop
+async def test_in_a_drain_the_kill_of_one_of_the_heads_workers_cuts_no_stream(tmp_path):
+    async with draining(tmp_path) as gang:
+        log = gang.launches[HEAD].log_folder / "rank0.log"
+        await until(lambda: "draining in-flight requests" in log.read_text())
+        gang.process(1).kill()
+        await until(lambda: any(each.rank == 1 for each in gang.of(events.Faulted)))
+        assert max(each.weight for each in gang.of(events.Faulted)) < Weight.LOST
+
+
+@in_loop
+async def test_several_api_servers_get_their_signal_only_after_the_last_answer(
+    tmp_path, monkeypatch
+):
+    looks, to_port = [], connections.to_port
+    monkeypatch.setattr(connections, "to_port", lambda *at: looks.append(at) or to_port(*at))
+    async with draining(tmp_path, server_args=["--api-server-count=2"]) as gang:
+        looks.clear()
+        await until(lambda: len(looks) > 2)
+        assert gang.of(events.Faulted) == []
+        gang.switches.resume()
+        assert '"finish_reason": "length"' in await gang.stream.text()
+        await until(lambda: gang.of(events.StepDone))
 
 
 @in_loop

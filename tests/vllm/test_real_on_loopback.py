@@ -41,3 +41,12 @@ def test_a_model_from_the_hub_is_downloaded_and_served(start, tmp_path):
     (weights,) = tmp_path.glob("huggingface/hub/*/snapshots/*/model.safetensors")
     assert "revision-changed" not in gang.trtctl("check")
     assert str(weights.parent) in gang.stop()
+
+
+def test_a_stop_lets_a_stream_of_one_of_several_api_servers_finish(start):
+    model = str(hosts.installed()[1])
+    keys = {"pipeline_parallel": 2, "server_args": ["--api-server-count=2"], "stop_timeout": 300}
+    gang = start(model=model, **keys)
+    gang.client.begin(gang.serving()["endpoints"], tokens=120)
+    gang.stop()
+    assert gang.client.finish()[1] == "length"

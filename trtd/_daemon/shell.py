@@ -208,8 +208,12 @@ class Shell:
         return targets.needed(own.target) | {each.key for each in own.persistent.served}
 
     def _on_launch_event(self, event: events.Event) -> None:
+        if isinstance(event, events.Warned):
+            self.warn("launch", *event.warnings)
+            return
         if isinstance(event, events.Released):
             self.launch = None
+            self.warn("launch")
             self.warn("overlay")
         self.emit(event)
 

@@ -52,7 +52,7 @@ class FaultReporter:
         self._flush_log = flush_log
         self._followers: dict[int, LogFollower] = {}
         self._last: asyncio.Task[None] | None = None
-        self._expects_deaths = False
+        self._expects_deaths = self._expects_worker_deaths = False
         hang_timeout = context.spec.timeouts.until_hung(counts_iterations=True)
         self._hang_seconds = int(hang_timeout) + _CRASH_SECONDS
         # The logs' sizes at each second since the model has loaded.
@@ -98,12 +98,17 @@ class FaultReporter:
     def report(self, fault: LocalFault) -> None:
         if fault.rank is not None:
             fault = replace(fault, log=logs.rank_log(self._context.group_of(fault.rank)[0]))
-        reporting = self._explain(fault, is_expected=self._expects_deaths, after=self._last)
+        is_expected = self._expects_deaths or (fault.is_worker and self._expects_worker_deaths)
+        reporting = self._explain(fault, is_expected=is_expected, after=self._last)
         self._last = self._tasks.start(reporting)
 
     def expect_deaths(self) -> None:
         """Report all later faults as secondary."""
         self._expects_deaths = True
+
+    def expect_worker_deaths(self) -> None:
+        """Report them as secondary. A server that stops kills its slow workers, and still sends."""
+        self._expects_worker_deaths = True
 
     def report_probe_error(self, error: str) -> None:
         text = redact(error, self._context.launch_inputs.secrets)[:_LINE_LIMIT]

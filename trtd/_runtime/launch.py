@@ -135,7 +135,10 @@ class Launch:
     async def _start_launcher(self) -> None:
         context = self.context
         with self._tasks.reporting():
-            await context.server.wait_for_ports(context.spec, context.host)
+            await context.server.wait_for_ports(
+                context.spec, context.host, lambda why: self._emit(events.Warned((why,)))
+            )
+        self._emit(events.Warned(()))
         if not self._releasing:
             self._run(context.launcher.head_process, context.job.head_command)
             for host, command in context.job.remote_commands().items():
@@ -182,6 +185,7 @@ class Launch:
 
     async def _drain(self) -> None:
         if server := self._ranks.server(0):
+            self._reporter.expect_worker_deaths()
             try:
                 await self.context.server.drain(
                     self.context.spec, server, self._watcher, self._tasks

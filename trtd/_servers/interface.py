@@ -203,8 +203,8 @@ class Server(ABC, Generic[ModelT, WatcherT]):
     ) -> tuple[RankCommand, ...]:
         """Return the command of each process on `host`. No default replaces a site's variable."""
 
-    async def wait_for_ports(self, spec: Spec, host: str) -> None:
-        """Return once rank 0 may be started on `host`. Most servers can bind at once."""
+    async def wait_for_ports(self, spec: Spec, host: str, tell: Callable[[Finding], None]) -> None:
+        """Return once rank 0 may be started on `host`, and `tell` why if that is not at once."""
 
     @abstractmethod
     def find_vital_processes(

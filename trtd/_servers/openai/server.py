@@ -3,10 +3,12 @@
 import asyncio
 import contextlib
 from abc import abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from trtd._aio import Tasks
+from trtd._causes import Cause
 from trtd._core.view import Endpoints
+from trtd._findings import Finding
 from trtd._host import ports
 from trtd._host.process import Process
 from trtd._planning.model_facts import Probe, ProbeField
@@ -50,12 +52,22 @@ class OpenAiServer(HuggingFaceServer[OpenAiWatcher]):
     def ports(self, spec: Spec) -> Mapping[int, str]:
         return {spec.ports.http: "HTTP"}
 
-    async def wait_for_ports(self, spec: Spec, host: str) -> None:
+    async def wait_for_ports(self, spec: Spec, host: str, tell: Callable[[Finding], None]) -> None:
         """Wait out the last generation's connections. If the port stays taken, the server says."""
-        if not self.reuses_address:
-            binding = _until_unused(listen_address(spec, host), spec.ports.http)
-            with contextlib.suppress(asyncio.TimeoutError):
-                await asyncio.wait_for(binding, _LONGEST_PORT_WAIT)
+        address, port = listen_address(spec, host), spec.ports.http
+        if self.reuses_address or ports.is_unused(port, address):
+            return
+        tell(
+            Finding(
+                cause=Cause.PORT_IN_USE,
+                severity="note",
+                message=f"The launch waits for port {port}. The last server's closed connections "
+                f"hold it for about a minute, and this {spec.server} cannot bind it meanwhile.",
+                remedy="Wait. A newer release needs no such pause.",
+            )
+        )
+        with contextlib.suppress(asyncio.TimeoutError):
+            await asyncio.wait_for(_until_unused(address, port), _LONGEST_PORT_WAIT)
 
     def watcher(
         self, spec: Spec, model: HuggingFaceModel, head: str, host: str, env: Mapping[str, str]

@@ -1,6 +1,6 @@
 """trtllm-serve behind the server interface."""
 
-from collections.abc import Iterable, Mapping, Set
+from collections.abc import Callable, Iterable, Mapping, Set
 
 from trtd._aio import in_thread
 from trtd._findings import Finding
@@ -55,9 +55,9 @@ class TrtllmServeServer(OpenAiServer):
         is_awaited = port.is_lingering(spec.ports.http) and _needs_unused_port(spec)
         return {} if is_awaited else super().ports(spec)
 
-    async def wait_for_ports(self, spec: Spec, host: str) -> None:
+    async def wait_for_ports(self, spec: Spec, host: str, tell: Callable[[Finding], None]) -> None:
         if await in_thread(lambda: _needs_unused_port(spec)):
-            await super().wait_for_ports(spec, host)
+            await super().wait_for_ports(spec, host, tell)
 
     def review_installation(
         self, spec: Spec, model: HuggingFaceModel | None, needs: Needs, env: Mapping[str, str]
