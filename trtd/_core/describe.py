@@ -29,6 +29,7 @@ from trtd._core.view import (
 from trtd._findings import Finding, by_importance, errors
 from trtd._planning.checks import versions
 from trtd._planning.layout import HostPlacement
+from trtd._planning.names import Generation
 from trtd._planning.planner import merge
 from trtd._spec.hostlist import fold
 from trtd._words import count, printable
@@ -117,6 +118,8 @@ def describe_alone(member: Member, config: Config) -> View:
     persistent, outcome = member.persistent, member.outcome
     if outcome:
         summary = outcome_sentence(outcome) if outcome.findings else "Stopping."
+    elif member.followed is None and member.silent_head and not member.silent_head.overdue:
+        summary = _awaiting(member.silent_head.generation, config)
     elif member.followed is None:
         summary = "Waiting to hear from a head."
     elif member.followed.host == config.host:
@@ -303,14 +306,18 @@ def _backoff(last: Incident, config: Config) -> str:
     )
 
 
+def _awaiting(generation: Generation, config: Config) -> str:
+    return (
+        f"Waiting for {generation.head} (at most {config.timeouts.host:g} s), "
+        f"whose generation {generation.number} may still be serving."
+    )
+
+
 def _waiting(head: Head, config: Config, obstacles: tuple[Finding, ...], now: float) -> str:
     if rivals := head.membership.rivals(config, now):
         return f"Waiting to hear from {fold(rivals)}, which other members follow as head."
     if head.plan.layout and (silent_head := scheduling.silent_head(head, config, now)):
-        return (
-            f"Waiting for {silent_head.generation.head} (at most {config.timeouts.host:g} s), "
-            f"whose generation {silent_head.generation.number} may still be serving."
-        )
+        return _awaiting(silent_head.generation, config)
     answering = head.membership.answering(config, now)
     ready = head.membership.inventories(config, now)
     unclean = [host for host, report in answering.items() if report.grant_status]

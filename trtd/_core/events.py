@@ -36,6 +36,11 @@ class EndpointsChanged:
 
 
 @dataclass(frozen=True)
+class RestartAnnounced:
+    """The daemon is about to make way for a successor, and its ranks stay."""
+
+
+@dataclass(frozen=True)
 class StopAsked:
     """The daemon was told to stop."""
 
@@ -252,4 +257,5 @@ GrantEvent = (
     | Released
 )
 ReloadEvent = SettingsStaged | ChecksEnded | AdoptAsked | OrderAnswered | TrialFollowed
-Event = Tick | Received | EndpointsChanged | HostEvent | HeadEvent | GrantEvent | ReloadEvent
+DaemonEvent = Tick | Received | EndpointsChanged | RestartAnnounced
+Event = DaemonEvent | HostEvent | HeadEvent | GrantEvent | ReloadEvent

@@ -150,8 +150,10 @@ class Message(msgspec.Struct, frozen=True, kw_only=True):
     """A heartbeat or a report, with what its receiver needs to put it in order."""
 
     sender: _Brief
-    incarnation: int  # grows with each start of the sender's daemon
+    incarnation: int  # grows with each start of the sender, unless it resumes from a checkpoint
     sequence: int  # grows within an incarnation
     identity: ClusterIdentity = field(name="terms")
     body: HeadHeartbeat | MemberReport
     adopted: tuple[Adopt, ...] = ()  # recent reloads, for a member that has missed their commit
+    # The sender is about to restart, and may be silent for this many seconds.
+    away_for: Annotated[float, msgspec.Meta(ge=0, le=600)] = 0.0

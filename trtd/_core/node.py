@@ -12,14 +12,14 @@ from dataclasses import dataclass, field, replace
 import msgspec
 
 from trtd._core import actions, events, inbox, suspects, targets
-from trtd._core.config import HEARTBEAT, SILENCE, TEARDOWN_TIMEOUT, Config
+from trtd._core.config import HEARTBEAT, RESTART_PATIENCE, SILENCE, TEARDOWN_TIMEOUT, Config
 from trtd._core.describe import describe, describe_alone
 from trtd._core.head import heartbeats, transitions
 from trtd._core.head import state as head_state
 from trtd._core.head.membership import Heard
 from trtd._core.head.state import Gathering, Head, Resigned
 from trtd._core.inbox import Inbox
-from trtd._core.member import head_messages, local_events
+from trtd._core.member import head_messages, late_faults, local_events
 from trtd._core.member import state as member_state
 from trtd._core.member.state import Member
 from trtd._core.messages import Adopt, HeadHeartbeat, MemberReport, Message, Resignation
@@ -46,10 +46,13 @@ class Node:
     member: Member
     head: Head | None = None
     view: View | None = None  # the last that this head built
+    keeps_view_until: float = float("-inf")  # at the latest, if it is that of an earlier daemon
     lead_at: float  # when it makes itself head, unless it has heard from one by then
     expected: frozenset[str] | None = None  # the hosts that it would then wait for. None: all
     stepped_at: float
     paused: float = 0.0  # time in which the daemon did not run, and which counts against no one
+    restarts: int = 0  # of the daemon, within this incarnation
+    away_until: float = float("-inf")  # if it has announced its restart
     sequence: int = 0
     inbox: Inbox = field(default_factory=Inbox)
     commits: Commits = field(default_factory=Commits)
@@ -111,6 +114,16 @@ def reload_decision(node: Node, ticket: str) -> Decision | None:
     return commit.decision(node.commits, ticket, node.stepped_at - node.paused)
 
 
+def earliest_lead(member: Member, config: Config) -> float:
+    """Return when a spare whose head has fallen silent may first make itself head.
+
+    It could launch nothing before `host_timeout`, and the head's daemon may only be restarting.
+    """
+    if member.silent_head is None:
+        return float("-inf")
+    return member.silent_since + config.timeouts.host - SILENCE + _election_delay(config)
+
+
 def _news(head: Head) -> tuple[object, ...]:
     """Return what members hear of at once, and not at the next heartbeat."""
     return type(head.phase), head.ready, head.membership.target
@@ -145,6 +158,9 @@ class _Transition:
         before = self.node
         self._on_event(event)
         self._deliver_to_self()
+        if self.node.member.is_successor:
+            told = late_faults.told(self.node.member, self.config, self.now)
+            self.node = replace(self.node, member=told)
         old, new = before.member, self.node.member
         if isinstance(event, events.Tick) or new.target != old.target or new.view_id != old.view_id:
             self._follow_trial(new.target)
@@ -173,6 +189,8 @@ class _Transition:
             self._on_message(event.message)
         elif isinstance(event, events.EndpointsChanged):
             self._reconfigure(replace(config, endpoints=event.endpoints))
+        elif isinstance(event, events.RestartAnnounced):
+            self._announce_restart()
         elif isinstance(event, events.HostEvent):
             self._update_member(local_events.on_host_event(member, config, event, now))
         elif isinstance(event, events.GrantEvent):
@@ -194,7 +212,8 @@ class _Transition:
             self.node = replace(self.node, lead_at=now + _election_delay(config))
         else:
             if before.followed:
-                self.node = replace(self.node, expected=_survivors(before))
+                lead_at = max(self.node.lead_at, earliest_lead(self.node.member, config))
+                self.node = replace(self.node, expected=_survivors(before), lead_at=lead_at)
             if now >= self.node.lead_at:
                 self._lead(self.node.expected or frozenset(config.hosts))
         followed = self.node.member.followed
@@ -237,7 +256,7 @@ class _Transition:
         if is_peer and (admitted := inbox.admit(self.node.inbox, message, self.now)):
             self.node = replace(self.node, inbox=admitted)
             self._hear_of_commits(message)
-            self._on_body(sender, message.incarnation, message.body)
+            self._on_body(sender, message.incarnation, message.body, message.away_for)
 
     def _on_stranger(self, message: Message) -> None:
         sender, finding = message.sender, inbox.disagreement(self.config.identity, message.identity)
@@ -256,15 +275,22 @@ class _Transition:
         while self._to_self:
             self._on_body(self.config.host, self.config.incarnation, self._to_self.pop(0))
 
-    def _on_body(self, sender: str, incarnation: int, body: HeadHeartbeat | MemberReport) -> None:
+    def _on_body(
+        self, sender: str, incarnation: int, body: HeadHeartbeat | MemberReport, away_for: float = 0
+    ) -> None:
+        heard_at = self.now + away_for
         if isinstance(body, MemberReport):
             if head := self.node.head:
-                heard = Heard(body, incarnation, self.now)
-                self._update_head(transitions.on_report(head, self.config, sender, heard))
+                heard = Heard(body, incarnation, heard_at)
+                self._update_head(transitions.on_report(head, self.config, sender, heard, self.now))
         elif body.resignation:
             self._on_resignation(sender, incarnation, body, body.resignation)
         else:
             self._on_heartbeat(sender, incarnation, body)
+            member = self.node.member
+            if away_for and member.followed and member.followed.host == sender:
+                member = replace(member, followed=replace(member.followed, heard_at=heard_at))
+                self.node = replace(self.node, member=member)
 
     def _on_heartbeat(self, sender: str, incarnation: int, beat: HeadHeartbeat) -> None:
         config, head, now = self.config, self.node.head, self.now
@@ -422,6 +448,13 @@ class _Transition:
 
     # Telling others of a change
 
+    def _announce_restart(self) -> None:
+        self.node = replace(self.node, away_until=self.now + RESTART_PATIENCE)
+        if self.node.head:
+            self._update_head(self.node.head, announce=True)
+        elif followed := self.node.member.followed:
+            self._send(followed.host, member_state.report(self.node.member, self.config))
+
     def _advance(self, head: Head) -> None:
         self._update_head(transitions.on_tick(head, self.config, self.now), announce=True)
 
@@ -434,7 +467,7 @@ class _Transition:
             for host in head.membership.heard:
                 self._send(host, last)
         elif announce or before is None or _news(head) != _news(before):
-            view = describe(head, config, self.node.member.persistent.reloads, self.now)
+            view = self._view_of(head, is_news=before is None or _news(head) != _news(before))
             sent = heartbeats.view_to_send(head, config, view, self.node.view)
             self.node, sent_id = replace(self.node, head=head, view=view), hash(sent)
             for host in config.hosts:
@@ -442,6 +475,16 @@ class _Transition:
                 self._send(host, heartbeats.heartbeat(head, config, host, *told))
         else:
             self.node = replace(self.node, head=head)
+
+    def _view_of(self, head: Head, *, is_news: bool) -> View:
+        """Describe the deployment. A successor keeps the old view until the members report."""
+        old = self.node.view
+        if old and self.now < self.node.keeps_view_until:
+            present = (each.host for each in old.members if each.pid)
+            if not is_news and not all(map(head.membership.has_heard, present)):
+                return old
+            self.node = replace(self.node, keeps_view_until=self.now)
+        return describe(head, self.config, self.node.member.persistent.reloads, self.now)
 
     def _update_member(self, result: member_state.Result) -> None:
         before = member_state.report(self.node.member, self.config)
@@ -472,5 +515,6 @@ class _Transition:
             identity=config.identity,
             body=body,
             adopted=self.node.commits.adopted,
+            away_for=max(self.node.away_until - self.now, 0.0),
         )
         self.todo.append(actions.Send(host, message))

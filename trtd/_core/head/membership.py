@@ -21,8 +21,9 @@ class Heard:
 
     report: MemberReport
     incarnation: int
-    at: float
+    at: float  # later than now while its daemon restarts, if it has announced that
     ended_at: float | None = None  # when the daemon before this one was last heard
+    is_assumed: bool = False  # by a head that has resumed, and has yet to hear from that host
 
 
 @dataclass(frozen=True)
@@ -109,6 +110,10 @@ class Membership:
         """Return the other heads that some member prefers to this one."""
         followed = (report.following for report in self.answering(config, now).values())
         return list(dict.fromkeys(host for host in followed if host and host != config.host))
+
+    def has_heard(self, host: str) -> bool:
+        """Whether the host itself has reported to this daemon."""
+        return host in self.heard and not self.heard[host].is_assumed
 
     def highest_generation(self) -> int:
         return max((each.report.highest_generation for each in self.heard.values()), default=0)

@@ -45,11 +45,13 @@ def gather(head: Head, phase: Gathering, config: Config, now: float, *, is_tick:
     since = now if phase.possible_since is None else phase.possible_since
     phase = replace(phase, possible_since=since)
     head = replace(head, phase=phase)
+    waited = now - since
     if silent := silent_head(head, config, now):
         if not silent.overdue:
             return head
         head = _with_lost_head(head, silent, layout, config, now)
-    gathered = complete or now - since >= config.timeouts.gather
+        waited = max(waited, config.timeouts.host - SILENCE)  # the spares have, with no head
+    gathered = complete or waited >= config.timeouts.gather
     # Hand over before the back-off, or a successor with another clock would sit it out once more.
     if gathered and layout.head != config.host:
         handover = Resignation(successor=layout.head, present=tuple(inventories))

@@ -14,7 +14,7 @@ def on_tick(head: Head, config: Config, now: float) -> Head:
     return _advance(head, config, now, is_tick=True)
 
 
-def on_report(head: Head, config: Config, host: str, heard: Heard) -> Head:
+def on_report(head: Head, config: Config, host: str, heard: Heard, now: float) -> Head:
     known = head.membership.heard.get(host)
     newcomer = known is None or known.incarnation != heard.incarnation
     if newcomer and head.outcome:
@@ -23,7 +23,7 @@ def on_report(head: Head, config: Config, host: str, heard: Heard) -> Head:
     head = replace(head, membership=head.membership.with_report(host, heard), incident=newest)
     if known and not newcomer and (known.report == heard.report or _can_wait(head, host)):
         return head
-    return _advance(head, config, heard.at, is_tick=False)
+    return _advance(head, config, now, is_tick=False)
 
 
 def _can_wait(head: Head, host: str) -> bool:

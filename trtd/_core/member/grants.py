@@ -26,6 +26,7 @@ class Grant:
     remote_command_started: bool = False
     probing: bool = False
     progress_at: float | None = None  # when rank 0 last showed progress
+    is_progress_assumed: bool = False  # only an earlier daemon has seen any
     counts_iterations: bool = False
     probe_errors: int = 0
     health: Health = "none"

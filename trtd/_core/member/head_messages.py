@@ -112,6 +112,8 @@ def _on_claim(member: Member, config: Config, assignment: Assignment) -> Result:
     generation, layout = assignment.generation, assignment.layout
     if layout is None or generation.number <= member.persistent.highest_generation:
         return member, []
+    if member.inventory_cache.is_inherited and not member.outcome:
+        return member, []  # the claim comes again, and is answered after the survey
     # A report with this number and no grant tells the head that the claim was turned down.
     member = member.persisting(replace(member.persistent, highest_generation=generation.number))
     offer = member.offer

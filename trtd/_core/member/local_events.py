@@ -78,7 +78,7 @@ def on_grant_event(member: Member, config: Config, event: events.GrantEvent, now
             grant = replace(grant, done=step)
         case events.ProgressSeen(counts_iterations=counts):
             grant = replace(grant, progress_at=now, counts_iterations=counts, probe_errors=0)
-            grant = grants.with_health(grant, config, now)
+            grant = grants.with_health(replace(grant, is_progress_assumed=False), config, now)
         case events.ProbeFailed(error=error) if grant.layout.head == config.host:
             grant = replace(grant, probe_errors=grant.probe_errors + 1)
             if grant.probe_errors == grants.PROBE_ERRORS:

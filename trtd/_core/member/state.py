@@ -39,6 +39,7 @@ class Member:
 
     persistent: PersistentState
     started_at: float = 0.0
+    is_successor: bool = False  # it carries on from an earlier daemon's checkpoint
 
     followed: FollowedHead | None = None
     rival_heard_at: float = float("-inf")  # the last heartbeat of a head that it does not follow
@@ -56,6 +57,7 @@ class Member:
     reserved: tuple[Gpu, ...] = ()  # the same, for as long as it keeps them for the next
     reserved_until: float = 0.0
     fault: Fault | None = None
+    late_fault: Fault | None = None  # one that happened while no daemon ran here
     warnings: tuple[Finding, ...] = ()
 
     outcome: Outcome | None = None  # set once the daemon is on its way out

@@ -23,6 +23,7 @@ class InventoryCache:
     launch_config: LaunchConfig | None = None  # what the survey was made for
     refusal: tuple[Finding, ...] = ()  # errors that waiting cannot fix
     fresh: bool = False  # the survey was made since the last generation ended
+    is_inherited: bool = False  # an earlier daemon made it, and this one's first is yet to end
     surveying: bool = False
     surveyed_at: float = float("-inf")
     prepare_errors: tuple[Finding, ...] = ()  # they keep the host out of plans until cleared
@@ -59,7 +60,7 @@ def start(
 
 def ended(cache: InventoryCache, found: events.Surveyed | None, now: float) -> InventoryCache:
     """Record that a survey has ended. With `found=None`, keep the previous inventory."""
-    cache = replace(cache, surveying=False, surveyed_at=now)
+    cache = replace(cache, surveying=False, surveyed_at=now, is_inherited=False)
     if found is None:
         return cache
     return replace(
