@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from trtd._core.messages import Adopt, Message, Outcome
 from trtd._core.persistent_state import PersistentState
 from trtd._core.reload.messages import Retire
+from trtd._core.replicas.copies import Copy
 from trtd._core.targets import LaunchConfig
 from trtd._planning.inventory import Gpu
 from trtd._planning.layout import Layout
@@ -88,6 +89,21 @@ class Release:
 
 
 @dataclass(frozen=True)
+class StartCopy:
+    """Run this host's part of a copy. CopyChanged tells of it, until CopyEnded."""
+
+    copy: Copy
+
+
+@dataclass(frozen=True)
+class RetireCopy:
+    """End this host's part of a copy, after its requests or else at once. Answered by CopyEnded."""
+
+    copy: str
+    at_once: bool
+
+
+@dataclass(frozen=True)
 class SendOrder:
     """Send a host the commit of a reload, or retire it. If it answers, OrderAnswered follows."""
 
@@ -121,5 +137,6 @@ class Exit:
 LaunchAction = (
     StartLauncher | RunRemoteCommand | SetProbing | Loaded | SaveStacks | DrainRequests | Release
 )
-HostAction = Survey | Prepare | LaunchAction
+CopyAction = StartCopy | RetireCopy
+HostAction = Survey | Prepare | LaunchAction | CopyAction
 Action = Send | Dial | HostAction | SendOrder | UseStaged | Reserve | Persist | Exit

@@ -22,6 +22,7 @@ TEARDOWN_TIMEOUT = 20.0  # for a host's processes to go after SIGKILL
 DRAIN_MARGIN = 5.0  # beyond stop_timeout, for Triton to unload its models
 SETTLE_TIME = 60.0  # of serving, which ends a streak of failures
 
+FEW_HOSTS = 16  # with more, a head saves on the work and the bytes that grow with their number
 _IDENTITY_TEXT_LIMIT = 200
 
 
@@ -40,6 +41,8 @@ class Config:
     timeouts: Timeouts
     restarts: Restarts
     endpoints: Endpoints  # if this host is the head
+    replicas: int | None = None
+    slots: int = 1
     gives_up: bool = False  # when the budget is spent, since a Slurm job pays for its nodes
     epoch: float = 0.0  # Unix time minus the state machines' time
     resumed_at: float = float("-inf")  # when the daemon last ran again after a long pause
@@ -55,7 +58,9 @@ class Config:
             identity=identity_of(spec),
             timeouts=spec.timeouts,
             restarts=spec.restarts,
-            gives_up=spec.job is not None,
+            replicas=spec.replicas,
+            slots=spec.slots,
+            gives_up=spec.job is not None and spec.copy is None,
             endpoints=endpoints_of(spec, host),
         )
 
@@ -90,7 +95,11 @@ def endpoints_of(spec: Spec, host: str) -> Endpoints:
 
 
 def identity_of(spec: Spec) -> ClusterIdentity:
-    constraints = {"head": spec.head, "ranks_per_host": spec.ranks_per_host}
+    constraints = {
+        "head": spec.head,
+        "ranks_per_host": spec.ranks_per_host,
+        "replicas": spec.replicas,
+    }
     keys = "".join(f", {key} {value}" for key, value in constraints.items() if value)
     hosts = fold(spec.hosts)
     shown = hosts if len(hosts) <= _IDENTITY_TEXT_LIMIT else hosts[:_IDENTITY_TEXT_LIMIT] + "..."

@@ -1,6 +1,6 @@
 """A daemon's state as a view, with one sentence on what it is doing or waiting for."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 import msgspec
 
@@ -28,6 +28,7 @@ from trtd._core.view import (
 )
 from trtd._findings import Finding, by_importance, errors
 from trtd._planning.checks import versions
+from trtd._planning.inventory import Gpu
 from trtd._planning.layout import HostPlacement
 from trtd._planning.names import Generation
 from trtd._planning.planner import merge
@@ -49,7 +50,6 @@ def describe(head: Head, config: Config, reloads: tuple[ReloadRecord, ...], now:
     ):
         # That the hosts present have too few GPUs is no news while others are awaited.
         planning = tuple(finding for finding in planning if finding.where)
-    own = merge({host: _own_findings(report) for host, report in answering.items()})
     layout = gang.layout if gang else head.plan.layout
     left_out = (
         each for each in avoided(head, prospects) if layout and each.host not in layout.hosts
@@ -59,13 +59,7 @@ def describe(head: Head, config: Config, reloads: tuple[ReloadRecord, ...], now:
     if gang and isinstance(head.phase, head_state.Loading | head_state.Serving):
         unfit = spares.unfit(gang.layout, answering, head.membership.constraints(config))
     no_spares = {*unfit, *(each.host for each in aside)}
-    others = (
-        *head.membership.absences(config, now),
-        *own,
-        *map(suspects.finding, aside),
-        *merge(unfit),
-        *_other_releases(answering),
-    )
+    others = (*of_hosts(head, config, answering, now), *map(suspects.finding, aside), *merge(unfit))
     retry_at = head.phase.retry_at if isinstance(head.phase, Gathering) else None
     source = target.launch_config.source if target else None
     if head.outcome:
@@ -99,13 +93,21 @@ def describe(head: Head, config: Config, reloads: tuple[ReloadRecord, ...], now:
             for host in config.hosts
         ),
         findings=by_importance(
-            map(_as_shown, [*_failures(last), *_of_reload(target), *planning, *others])
+            map(as_shown, [*_failures(last), *of_reload(target), *planning, *others])
         ),
-        last_incident=_incident_view(last),
+        last_incident=incident_view(last),
         failures=last.streak if last and not last.settled else 0,
         retry_at=None if retry_at is None else round(retry_at + config.epoch, 1),
-        last_reload=_reload_view(reloads),
+        last_reload=reload_view(reloads),
     )
+
+
+def of_hosts(
+    head: Head, config: Config, answering: Mapping[str, MemberReport], now: float
+) -> tuple[Finding, ...]:
+    """Return the findings about absent hosts, and those that the members report of themselves."""
+    own = merge({host: _own_findings(report) for host, report in answering.items()})
+    return *head.membership.absences(config, now), *own, *_other_releases(answering)
 
 
 def origin(source: ModelSource) -> str:
@@ -141,8 +143,8 @@ def describe_alone(member: Member, config: Config) -> View:
         generation=persistent.highest_generation,
         members=(own,),
         findings=outcome.findings if outcome else (),
-        last_incident=_incident_view(persistent.incident),
-        last_reload=_reload_view(persistent.reloads),
+        last_incident=incident_view(persistent.incident),
+        last_reload=reload_view(persistent.reloads),
     )
 
 
@@ -151,7 +153,7 @@ def outcome_sentence(outcome: Outcome) -> str:
     return f"{outcome.state.capitalize()}. {reasons[0] if reasons else ''}".strip()
 
 
-def _incident_view(last: Incident | None) -> IncidentView | None:
+def incident_view(last: Incident | None) -> IncidentView | None:
     if last is None:
         return None
     fault = last.fault
@@ -164,7 +166,7 @@ def _incident_view(last: Incident | None) -> IncidentView | None:
     )
 
 
-def _reload_view(reloads: tuple[ReloadRecord, ...]) -> ReloadView | None:
+def reload_view(reloads: tuple[ReloadRecord, ...]) -> ReloadView | None:
     if not reloads:
         return None
     return ReloadView(command=reloads[-1].command, result=reloads[-1].result, at=reloads[-1].at)
@@ -177,7 +179,7 @@ def _failures(last: Incident | None) -> tuple[Finding, ...]:
     return last.fault.finding, last.first_error
 
 
-def _of_reload(target: Target | None) -> Iterator[Finding]:
+def of_reload(target: Target | None) -> Iterator[Finding]:
     if target is None:
         return
     yield from (finding.as_warning() for finding in target.findings)
@@ -191,7 +193,7 @@ def _of_reload(target: Target | None) -> Iterator[Finding]:
         )
 
 
-def _as_shown(finding: Finding) -> Finding:
+def as_shown(finding: Finding) -> Finding:
     """A download keeps its host out of plans as an error does, but nothing is wrong."""
     is_progress = finding.cause == Cause.MODEL_DOWNLOADING
     return msgspec.structs.replace(finding, severity="note") if is_progress else finding
@@ -229,13 +231,19 @@ def _member(
     can_take_over: bool,
 ) -> MemberView:
     used = placements[host].gpus if host in placements else ()
-    member = MemberView(
-        host=host, role="absent", gpus=tuple(GpuView(index=gpu.index, id=gpu.id) for gpu in used)
-    )
+    role = _role(host, config, report, placements) if report else "absent"
+    return member_view(host, role, report, used, can_take_over=can_take_over)
+
+
+def member_view(
+    host: str, role: Role, report: MemberReport | None, used: Iterable[Gpu], *, can_take_over: bool
+) -> MemberView:
+    """Return a host's entry in the status. A spare that could not take over is shown as waiting."""
+    gpus = tuple(GpuView(index=gpu.index, id=gpu.id) for gpu in used)
+    member = MemberView(host=host, role=role, gpus=gpus)
     if report is None:
         return member
     offered = report.inventory.free_gpus if report.inventory else ()
-    role = _role(host, config, report, placements)
     return msgspec.structs.replace(
         member,
         role="waiting" if role == "spare" and not (can_take_over and offered) else role,

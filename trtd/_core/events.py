@@ -7,6 +7,7 @@ from trtd._core.incidents import Weight
 from trtd._core.messages import Adopt, Message, Step
 from trtd._core.persistent_state import ReloadCommand
 from trtd._core.reload.messages import ReloadChecks, RollbackChecks
+from trtd._core.replicas.copies import CopyState
 from trtd._core.targets import LaunchConfig, Target
 from trtd._core.view import Endpoints
 from trtd._findings import Finding
@@ -43,6 +44,8 @@ class RestartAnnounced:
 @dataclass(frozen=True)
 class StopAsked:
     """The daemon was told to stop."""
+
+    at_once: bool = False  # with no wait for the requests in flight
 
 
 @dataclass(frozen=True)
@@ -196,6 +199,21 @@ class Released:
 
 
 @dataclass(frozen=True)
+class CopyChanged:
+    """A copy on this host has a new state."""
+
+    copy: str
+    state: CopyState
+
+
+@dataclass(frozen=True)
+class CopyEnded:
+    """A copy has left this host."""
+
+    copy: str
+
+
+@dataclass(frozen=True)
 class SettingsStaged:
     """This host has read its spec and its key anew for a reload, and has changed nothing."""
 
@@ -256,6 +274,7 @@ GrantEvent = (
     | Faulted
     | Released
 )
+CopyEvent = CopyChanged | CopyEnded
 ReloadEvent = SettingsStaged | ChecksEnded | AdoptAsked | OrderAnswered | TrialFollowed
 DaemonEvent = Tick | Received | EndpointsChanged | RestartAnnounced
-Event = DaemonEvent | HostEvent | HeadEvent | GrantEvent | ReloadEvent
+Event = DaemonEvent | HostEvent | HeadEvent | GrantEvent | CopyEvent | ReloadEvent

@@ -84,6 +84,7 @@ class Incident(msgspec.Struct, frozen=True, kw_only=True):
     hosts_lost: int = 0  # the failures of the streak that were the loss of a host
     tried: tuple[str, ...] = ()  # digests of the hosts and GPUs on which the streak has failed
     suspects: Suspects = ()  # these outlast the streak
+    replica: int | None = None
 
     @property
     def generation(self) -> Generation:

@@ -12,6 +12,8 @@ from msgspec import field
 
 from trtd._core.incidents import Fault, Incident, IncidentVersion
 from trtd._core.persistent_state import Quarantined
+from trtd._core.replicas.copies import CopyOrders, HostedCopy
+from trtd._core.suspects import Suspect
 from trtd._core.targets import LaunchConfig, Target, TargetVersion
 from trtd._core.view import Ending, View
 from trtd._findings import Finding
@@ -81,7 +83,9 @@ class HeadHeartbeat(msgspec.Struct, frozen=True, kw_only=True, tag="call"):
     incident_version: IncidentVersion = field(default=IncidentVersion(), name="mark")
     newest_target: TargetVersion = (0, 0)  # of all members' reports
     at: float | None = None  # Unix time, so that all who lose this head record the same time
+    restarted_after: int = 0  # the highest of all members' reports
     # Each of these is sent only to a member that lacks it.
+    copy_orders: CopyOrders | None = None
     view: View | None = None
     incident: Incident | None = None
     target: Target | None = field(default=None, name="pin")
@@ -132,7 +136,12 @@ class MemberReport(msgspec.Struct, frozen=True, kw_only=True, tag="report"):
     # A member that is stopping sends no target, or it would outlive a stop of all members.
     target: Target | None = field(default=None, name="pin")
     newest_target: TargetVersion = (0, 0)  # that the member has known, also before its last start
-    # What the inventory was taken for. Only the head's own member sends more than the key.
+    # With replicas only:
+    copies: tuple[HostedCopy, ...] = ()
+    set_aside: Suspect | None = None
+    restarted_after: int = 0
+    # What the inventory was taken for. More than the key is sent only by the head's own member,
+    # and with replicas by each member that has no target.
     launch_config_key: str = field(default="", name="edition_key")
     launch_config: LaunchConfig | None = field(default=None, name="edition")
 
@@ -157,3 +166,4 @@ class Message(msgspec.Struct, frozen=True, kw_only=True):
     adopted: tuple[Adopt, ...] = ()  # recent reloads, for a member that has missed their commit
     # The sender is about to restart, and may be silent for this many seconds.
     away_for: Annotated[float, msgspec.Meta(ge=0, le=600)] = 0.0
+    copy: _Brief = ""  # the id of the copy whose hosts exchange it, if it is not the deployment's

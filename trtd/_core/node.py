@@ -11,15 +11,15 @@ from dataclasses import dataclass, field, replace
 
 import msgspec
 
-from trtd._core import actions, events, inbox, suspects, targets
+from trtd._core import actions, describe_replicas, events, inbox, suspects, targets
 from trtd._core.config import HEARTBEAT, RESTART_PATIENCE, SILENCE, TEARDOWN_TIMEOUT, Config
 from trtd._core.describe import describe, describe_alone
-from trtd._core.head import heartbeats, transitions
+from trtd._core.head import heartbeats, leader, transitions
 from trtd._core.head import state as head_state
 from trtd._core.head.membership import Heard
-from trtd._core.head.state import Gathering, Head, Resigned
+from trtd._core.head.state import Gathering, Head, Leading, Resigned
 from trtd._core.inbox import Inbox
-from trtd._core.member import head_messages, late_faults, local_events
+from trtd._core.member import head_messages, hosting, late_faults, local_events
 from trtd._core.member import state as member_state
 from trtd._core.member.state import Member
 from trtd._core.messages import Adopt, HeadHeartbeat, MemberReport, Message, Resignation
@@ -29,7 +29,7 @@ from trtd._core.reload.commit import Commits, Coordination
 from trtd._core.reload.messages import Decision, ReloadChecks
 from trtd._core.reload.outcome import Trial
 from trtd._core.targets import Target
-from trtd._core.view import View
+from trtd._core.view import ReplicaView, View
 from trtd._findings import Finding, by_importance
 
 # Long enough for a head that is already up to reconnect and send a heartbeat.
@@ -49,6 +49,7 @@ class Node:
     keeps_view_until: float = float("-inf")  # at the latest, if it is that of an earlier daemon
     lead_at: float  # when it makes itself head, unless it has heard from one by then
     expected: frozenset[str] | None = None  # the hosts that it would then wait for. None: all
+    replicas: tuple[ReplicaView, ...] = ()  # as the last leader showed them
     stepped_at: float
     paused: float = 0.0  # time in which the daemon did not run, and which counts against no one
     restarts: int = 0  # of the daemon, within this incarnation
@@ -85,7 +86,10 @@ def status(node: Node, now: float) -> View:
     now -= node.paused
     view, followed = node.member.view, node.member.followed
     if view is None or followed is None or now - followed.heard_at >= SILENCE:
-        view = describe_alone(node.member, node.config)
+        alone = describe_replicas.of_member if node.config.replicas else describe_alone
+        view = alone(node.member, node.config)
+    elif view.wanted_replicas != node.config.replicas:  # the leader's view lags behind a reload
+        view = msgspec.structs.replace(view, wanted_replicas=node.config.replicas)
     causes = {finding.cause for finding in view.findings}
     news = [each for each in inbox.warnings(node.inbox, now) if each.cause not in causes]
     # The head's copy of the quarantine lags, and an operator clears what is shown.
@@ -104,6 +108,14 @@ def could_do_without(node: Node, host: str) -> bool:
     return head is not None and head_state.could_do_without(head, node.config, [host], now)
 
 
+def would_interrupt(node: Node, drained: str | None) -> bool:
+    """Whether this is the leader, and a change or that host's drain would stop all service."""
+    head, now = node.head, node.stepped_at - node.paused
+    if head is None or not isinstance(head.phase, Leading):
+        return False
+    return leader.would_interrupt(head, head.phase, node.config, set(filter(None, [drained])), now)
+
+
 def is_drain_approved(node: Node, host: str) -> bool | None:
     """Return the answer to the last HostDrainProposed for that host. None if this is no head."""
     return host in node.head.membership.draining if node.head else None
@@ -119,14 +131,18 @@ def earliest_lead(member: Member, config: Config) -> float:
 
     It could launch nothing before `host_timeout`, and the head's daemon may only be restarting.
     """
-    if member.silent_head is None:
+    if member.silent_head is None or config.replicas:  # a new leader launches nothing too soon
         return float("-inf")
     return member.silent_since + config.timeouts.host - SILENCE + _election_delay(config)
 
 
 def _news(head: Head) -> tuple[object, ...]:
     """Return what members hear of at once, and not at the next heartbeat."""
-    return type(head.phase), head.ready, head.membership.target
+    phase = head.phase
+    of_copies = (
+        (phase.has_gathered, phase.orders, phase.copies) if isinstance(phase, Leading) else ()
+    )
+    return type(phase), head.ready, head.membership.target, of_copies
 
 
 def _election_delay(config: Config) -> float:
@@ -161,6 +177,9 @@ class _Transition:
         if self.node.member.is_successor:
             told = late_faults.told(self.node.member, self.config, self.now)
             self.node = replace(self.node, member=told)
+        if self.node.member.outcome and self.node.member.copies:
+            self._update_member(hosting.retire_if_leaving(self.node.member))
+            self._deliver_to_self()
         old, new = before.member, self.node.member
         if isinstance(event, events.Tick) or new.target != old.target or new.view_id != old.view_id:
             self._follow_trial(new.target)
@@ -178,7 +197,7 @@ class _Transition:
             self.todo.append(actions.Reserve(member.locked_gpus))
         if member.persistent is not old.persistent and member.persistent != old.persistent:
             self.todo.append(actions.Persist(member.persistent))
-        if member.outcome and (is_late or (member.grant is None and self.node.head is None)):
+        if member.outcome and (is_late or (member.is_idle and self.node.head is None)):
             self.todo.append(actions.Exit(member.outcome))
 
     def _on_event(self, event: events.Event) -> None:
@@ -195,6 +214,8 @@ class _Transition:
             self._update_member(local_events.on_host_event(member, config, event, now))
         elif isinstance(event, events.GrantEvent):
             self._update_member(local_events.on_grant_event(member, config, event, now))
+        elif isinstance(event, events.CopyEvent):
+            self._update_member(hosting.on_event(member, config, event, now))
         elif isinstance(event, events.ReloadEvent):
             self._on_reload_event(event)
         elif self.node.head:
@@ -212,8 +233,11 @@ class _Transition:
             self.node = replace(self.node, lead_at=now + _election_delay(config))
         else:
             if before.followed:
+                replicas = before.view.replicas if before.view else ()
                 lead_at = max(self.node.lead_at, earliest_lead(self.node.member, config))
-                self.node = replace(self.node, expected=_survivors(before), lead_at=lead_at)
+                self.node = replace(
+                    self.node, expected=_survivors(before), lead_at=lead_at, replicas=replicas
+                )
             if now >= self.node.lead_at:
                 self._lead(self.node.expected or frozenset(config.hosts))
         followed = self.node.member.followed
@@ -232,12 +256,21 @@ class _Transition:
                 head = head_state.with_command(head, generation, host, command)
                 self._update_head(head)
                 self._send(host, heartbeats.heartbeat(head, config, host))
+            case events.RestartAsked() if isinstance(head.phase, Leading):
+                self._advance(leader.restarted(head, head.phase))
             case events.RestartAsked():
                 self._update_head(head_state.restarted(head, config, now), announce=True)
             case events.RetryAsked():
                 self._advance(head_state.retried(head))
             case events.HostDrainProposed(host):
-                self._update_head(head_state.host_drain_proposed(head, config, host, now))
+                is_approved = (
+                    leader.may_drain(head, head.phase, config, host, now)
+                    if isinstance(head.phase, Leading)
+                    else head_state.may_drain_host(head, config, host, now)
+                )
+                self._update_head(
+                    head_state.with_drain_verdict(head, host, now, is_approved=is_approved)
+                )
             case events.SetAsideCleared(host) if head.incident:
                 kept = suspects.without(head.incident.suspects, host)
                 self._advance(head_state.with_suspects(head, kept))
@@ -324,8 +357,11 @@ class _Transition:
 
     def _lead(self, expected: frozenset[str]) -> None:
         if self.node.member.outcome is None:
-            head = Head(phase=Gathering(expected=expected), since=self.now)
-            self.node = replace(self.node, head=head)
+            phase: Gathering | Leading = Gathering(expected=expected)
+            if self.config.replicas:
+                phase = leader.begin(expected, self.node.replicas, self.now)
+            head = Head(phase=phase, since=self.now)
+            self.node = replace(self.node, head=head, replicas=())
             self._send(self.config.host, heartbeats.heartbeat(head, self.config, self.config.host))
 
     # Reloads
@@ -411,7 +447,7 @@ class _Transition:
             expected=node.expected and node.expected & hosts,
         )
         if head := node.head:
-            if isinstance(head.phase, Gathering):
+            if isinstance(head.phase, Gathering | Leading):
                 phase = replace(head.phase, expected=head.phase.expected & hosts)
                 head = replace(head, phase=phase)
             self._update_head(head, announce=True)
@@ -467,24 +503,35 @@ class _Transition:
             for host in head.membership.heard:
                 self._send(host, last)
         elif announce or before is None or _news(head) != _news(before):
-            view = self._view_of(head, is_news=before is None or _news(head) != _news(before))
-            sent = heartbeats.view_to_send(head, config, view, self.node.view)
-            self.node, sent_id = replace(self.node, head=head, view=view), hash(sent)
-            for host in config.hosts:
-                told = (view, hash(view)) if host == config.host else (sent, sent_id)
-                self._send(host, heartbeats.heartbeat(head, config, host, *told))
+            self._announce(head, is_news=before is None or _news(head) != _news(before))
         else:
             self.node = replace(self.node, head=head)
 
+    def _announce(self, head: Head, *, is_news: bool) -> None:
+        config = self.config
+        if leader.is_new(head, self.now):
+            self.node = replace(self.node, head=head)
+            for host in config.hosts:
+                self._send(host, heartbeats.heartbeat(head, config, host))
+            return
+        view = self._view_of(head, is_news=is_news)
+        sent = heartbeats.view_to_send(head, config, view, self.node.view)
+        self.node, sent_id = replace(self.node, head=head, view=view), hash(sent)
+        for host in config.hosts:
+            told = (view, hash(view)) if host == config.host else (sent, sent_id)
+            self._send(host, heartbeats.heartbeat(head, config, host, *told))
+
     def _view_of(self, head: Head, *, is_news: bool) -> View:
         """Describe the deployment. A successor keeps the old view until the members report."""
-        old = self.node.view
+        old, reloads = self.node.view, self.node.member.persistent.reloads
+        if isinstance(head.phase, Leading):
+            return describe_replicas.of_leader(head, head.phase, self.config, reloads, self.now)
         if old and self.now < self.node.keeps_view_until:
             present = (each.host for each in old.members if each.pid)
             if not is_news and not all(map(head.membership.has_heard, present)):
                 return old
             self.node = replace(self.node, keeps_view_until=self.now)
-        return describe(head, self.config, self.node.member.persistent.reloads, self.now)
+        return describe(head, self.config, reloads, self.now)
 
     def _update_member(self, result: member_state.Result) -> None:
         before = member_state.report(self.node.member, self.config)

@@ -6,6 +6,7 @@ from typing import Literal
 import msgspec
 
 from trtd._core.incidents import Incident
+from trtd._core.suspects import Suspect
 from trtd._core.targets import LaunchConfig, Target, TargetVersion
 from trtd._findings import Finding
 from trtd._planning.names import Generation
@@ -56,3 +57,6 @@ class PersistentState:
         0,
     )  # by which another member's `rolled_back` is known to be outdated
     reloads: tuple[ReloadRecord, ...] = ()  # the newest last
+    # With replicas only:
+    set_aside: Suspect | None = None  # this host itself, if launches keep failing on it
+    restarted_after: int = 0  # `trtctl restart` replaces the copies from before this generation

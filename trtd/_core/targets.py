@@ -192,13 +192,20 @@ def way_back(target: Target | None) -> LaunchConfig | None:
 
 
 def given_up(
-    target: Target, reasons: tuple[Finding, ...], generation: int, *, launched: bool
+    target: Target,
+    reasons: tuple[Finding, ...],
+    generation: int,
+    *,
+    launched: bool,
+    served: bool = False,
 ) -> Target:
-    """Return the target after a trial that gave no token. Only a launched revision is blamed."""
+    """Return the target after a trial that has failed. Only a launched revision is blamed."""
     revision, fallback = target.launch_config.revision, target.fallback
     failed = f"Revision {revision} gave no token after its reload"
     fix = "Fix it or put the old one back"
-    if not launched:
+    if served:
+        failed = f"Revision {revision} failed during its rollout"
+    elif not launched:
         failed = f"The hosts were not able to launch revision {revision}, which was never tried"
         fix = "Fix what the other findings name"
     if fallback:

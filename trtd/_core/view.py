@@ -75,6 +75,7 @@ class IncidentView(msgspec.Struct, frozen=True, kw_only=True):
     cause: Cause
     host: str | None
     rank: int | None
+    replica: int | None = None
 
 
 class ReloadView(msgspec.Struct, frozen=True, kw_only=True):
@@ -83,6 +84,35 @@ class ReloadView(msgspec.Struct, frozen=True, kw_only=True):
     command: ReloadCommand
     result: ReloadResult
     at: float  # Unix time
+
+
+class ReplicaView(msgspec.Struct, frozen=True, kw_only=True):
+    """One replica. While it is being replaced, its old copy and its new one each have an entry."""
+
+    replica: int
+    state: State
+    summary: str
+    generation: int = 0
+    revision: str | None = None
+    head: str | None = None  # None while it has no hosts
+    slot: int = 0
+    hosts: tuple[str, ...] = ()
+    endpoints: Endpoints = Endpoints()
+    ranks: tuple[RankView, ...] = ()
+    is_updated: bool = msgspec.field(default=True, name="updated")  # no change has to replace it
+    is_retiring: bool = msgspec.field(default=False, name="retiring")
+    last_incident: IncidentView | None = None
+    failures: int = 0
+    retry_at: float | None = None
+
+
+class RolloutView(msgspec.Struct, frozen=True, kw_only=True):
+    """A planned change that is replacing the replicas."""
+
+    revision: str
+    updated: int  # replicas that serve, and need no replacing
+    is_going_back: bool = msgspec.field(default=False, name="going_back")
+    is_stuck: bool = msgspec.field(default=False, name="stuck")
 
 
 class View(msgspec.Struct, frozen=True, kw_only=True):
@@ -104,6 +134,19 @@ class View(msgspec.Struct, frozen=True, kw_only=True):
     failures: int = 0  # in a row, which is what counts against the restart budget
     retry_at: float | None = None  # Unix time, during a back-off
     last_reload: ReloadView | None = None
+    # With `replicas` in the spec, the fields above are those of the first replica that serves.
+    leader: str | None = None
+    replicas: tuple[ReplicaView, ...] = ()
+    wanted_replicas: int | None = None  # None without that key
+    ready_replicas: int = 0
+    rollout: RolloutView | None = None
+    # It lacks the members, the replicas, the ranks and the findings, which the leader has.
+    is_outline: bool = msgspec.field(default=False, name="outline")
+
+    @property
+    def coordinator(self) -> str | None:
+        """The member that takes an operator's orders: the leader, or else the only head."""
+        return self.leader if self.wanted_replicas else self.head
 
     @property
     def lacks_its_files(self) -> bool:

@@ -298,6 +298,7 @@ KEYS = {
     "load_timeout": _seconds_key(None, 1800),
     "host_timeout": _seconds_key(3, 10),
     "drain_delay": _seconds_key(0, 2),
+    "min_ready_time": _seconds_key(0, 15),
     "stop_timeout": _seconds_key(None, 30),
     "stall_timeout": _seconds_key(2, 10),
     "hang_timeout": _seconds_key(2, 30),

@@ -169,7 +169,7 @@ def _read_ports(document: SpecDocument, values: Values, server: str, default_bas
 
 
 def _read_timeouts(document: SpecDocument, values: Values) -> Timeouts:
-    keys = (key for key in values if key.endswith(("_timeout", "_delay")))
+    keys = (key for key in values if key.endswith(("_timeout", "_delay", "min_ready_time")))
     timeouts = Timeouts(**{key.removesuffix("_timeout"): values[key] for key in keys})
     if "stall_timeout" in document.root and "stall_timeout" not in values:
         return timeouts  # refused, so there is nothing to compare with

@@ -108,6 +108,7 @@ class Timeouts:
     load: float = 1800.0  # from launch to the first token
     host: float = 10.0  # of silence, before a host with ranks counts as lost
     drain_delay: float = 2.0  # from the fall of /ready to the drain, for a balancer to see it
+    min_ready_time: float = 15.0  # that a new revision serves before an old replica makes way
     stop: float = 30.0  # for requests in flight
     stall: float = 10.0  # without progress, before readiness ends
     hang: float | None = None  # likewise, before a restart
@@ -191,6 +192,16 @@ class OpenAiKeys:
 
 
 @dataclass(frozen=True, kw_only=True)
+class CopySettings:
+    """What sets the spec of one copy of a replica apart from the deployment's."""
+
+    id: str
+    replica: int
+    slot: int
+    gpus: tuple[str, ...]  # on this host
+
+
+@dataclass(frozen=True, kw_only=True)
 class Spec:
     """One deployment's settings."""
 
@@ -219,6 +230,7 @@ class Spec:
     renewal: Renewal | None = None
     job: int | None = None  # Slurm's id
     source: Path | None = None  # in a job, the spec that its record names
+    copy: CopySettings | None = None  # only in a spec that a daemon has derived for a copy
     awaits_job: bool = False  # it has no host list, and `hosts` are placeholders
 
     @property

@@ -3,14 +3,13 @@
 import msgspec
 
 from trtd._core import incidents
-from trtd._core.config import Config
+from trtd._core.config import FEW_HOSTS, Config
 from trtd._core.head import state
 from trtd._core.head.state import Head
 from trtd._core.messages import Assignment, HeadHeartbeat, MemberReport, Resignation, Step
 from trtd._core.targets import Target
 from trtd._core.view import MemberView, View
 
-_FEW_HOSTS = 16
 # A phase that is not here gives no assignment, which is the order to end the ranks.
 _STEPS: dict[type[state.Phase], Step] = {
     state.Claiming: "claim",
@@ -28,8 +27,13 @@ def view_to_send(head: Head, config: Config, view: View, before: View | None) ->
     Telling each host of every rank at every change would take quadratic time. So they get the
     whole view once the model serves, or once the view has lasted a heartbeat.
     """
+    if len(config.hosts) > FEW_HOSTS and config.replicas:
+        # With replicas something changes all the time, so `trtctl status` fetches the rest.
+        return msgspec.structs.replace(
+            view, ranks=(), members=(), replicas=(), findings=(), is_outline=True
+        )
     has_lasted = view == before and not isinstance(head.phase, state.Claiming)
-    if len(config.hosts) <= _FEW_HOSTS or head.ready or has_lasted:
+    if len(config.hosts) <= FEW_HOSTS or head.ready or has_lasted:
         return view
     members = (MemberView(host=each.host, role=each.role, pid=each.pid) for each in view.members)
     return msgspec.structs.replace(view, ranks=(), members=tuple(members))
@@ -54,6 +58,8 @@ def heartbeat(
         incident=head.incident if heard.report.incident_version < version else None,
         target=_target_for(head, config, heard.report),
         newest_target=head.membership.newest_target,
+        restarted_after=head.membership.restarted_after,
+        copy_orders=head.phase.orders.get(host) if isinstance(head.phase, state.Leading) else None,
     )
 
 

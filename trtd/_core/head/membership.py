@@ -37,6 +37,7 @@ class Membership:
         0,
         0,
     )  # that any member has known, also before its last start
+    restarted_after: int = 0  # the highest that any member knows
     draining: Mapping[str, float] = field(default_factory=dict)  # approved, but not yet reported
 
     def with_report(self, host: str, heard: Heard) -> "Membership":
@@ -48,7 +49,11 @@ class Membership:
             is_new = known.incarnation != heard.incarnation
             heard = replace(heard, ended_at=known.at if is_new else known.ended_at)
         membership = replace(
-            self, heard={**self.heard, host: heard}, target=target, newest_target=newest
+            self,
+            heard={**self.heard, host: heard},
+            target=target,
+            newest_target=newest,
+            restarted_after=max(self.restarted_after, heard.report.restarted_after),
         )
         if heard.report.drained and host in self.draining:
             others = {each: at for each, at in self.draining.items() if each != host}

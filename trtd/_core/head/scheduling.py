@@ -38,7 +38,7 @@ def gather(head: Head, phase: Gathering, config: Config, now: float, *, is_tick:
     unschedulable = layout is None and (complete or now - head.since >= config.timeouts.gather)
     phase = replace(phase, unschedulable=unschedulable, retry_at=None)
     if layout is None or head.membership.rivals(config, now):
-        if _is_hopeless(head) and len(inventories) == len(config.hosts):
+        if is_hopeless(head) and len(inventories) == len(config.hosts):
             return state.enter(head, state.Exiting(Outcome("refused", head.plan.findings)), now)
         return replace(head, phase=replace(phase, possible_since=None))
 
@@ -58,7 +58,7 @@ def gather(head: Head, phase: Gathering, config: Config, now: float, *, is_tick:
         return state.enter(head, state.Resigned(handover), now)
     last = _last_failure(head, layout.revision)
     if last and config.gives_up and incidents.is_spent(last, config.restarts):
-        return state.enter(head, state.Exiting(Outcome("failed", _spent(last))), now)
+        return state.enter(head, state.Exiting(Outcome("failed", budget_spent(last))), now)
     if last and (retry_at := _backoff_end(head, config, last, layout)) > now:
         return replace(head, phase=replace(phase, retry_at=retry_at))
     return _start_claim(head, layout, config, now) if gathered else head
@@ -145,7 +145,7 @@ def _with_lost_head(
     return replace(head, incident=incident)
 
 
-def _is_hopeless(head: Head) -> bool:
+def is_hopeless(head: Head) -> bool:
     """Whether no plan can ever be found, so that the daemons should exit with the reason.
 
     A deployment that has served, or whose GPUs may be repaired, waits instead.
@@ -167,7 +167,7 @@ def _last_failure(head: Head, revision: str) -> Incident | None:
     return last
 
 
-def _spent(last: Incident) -> tuple[Finding, ...]:
+def budget_spent(last: Incident) -> tuple[Finding, ...]:
     spent = Finding(
         cause=Cause.RESTART_BUDGET_SPENT,
         message=f"The model has failed {last.streak} times in a row, which spends the budget.",

@@ -13,6 +13,9 @@ from trtd._core.head.gangs import Gang
 from trtd._core.head.membership import Membership
 from trtd._core.incidents import Incident
 from trtd._core.messages import ElectionPriority, GrantStatus, Outcome, Resignation
+from trtd._core.persistent_state import Running
+from trtd._core.replicas.copies import Copy, CopyOrders, ObservedCopy
+from trtd._core.replicas.rollout import Wait
 from trtd._findings import errors
 from trtd._planning.inventory import Inventory
 from trtd._planning.names import Generation
@@ -82,6 +85,27 @@ class Stopping:
     gang: Gang
 
 
+@dataclass(frozen=True, kw_only=True)
+class Leading:
+    """The head of a deployment with replicas. It tells the hosts which copies to run.
+
+    Another leader needs none of this: it learns from the members all that it must know.
+    """
+
+    expected: frozenset[str]  # the hosts to hear from before the first step
+    has_gathered: bool = False
+    copies: tuple[ObservedCopy, ...] = ()
+    generation: int = 0  # the newest of any copy
+    wait: Wait = field(default_factory=Wait)  # why no further step was taken
+    orders: Mapping[str, CopyOrders] = field(default_factory=dict)  # by host
+    # Steps that the reports may not show yet, by the copy's id and with their times.
+    ordered: Mapping[str, tuple[Copy, float]] = field(default_factory=dict)
+    retired: Mapping[str, float] = field(default_factory=dict)
+    made: int = 0  # copies, for their ids
+    running: Mapping[int, Running] = field(default_factory=dict)  # as each replica was last seen
+    busy_at: float = 0.0  # when a trial last got on
+
+
 @dataclass(frozen=True)
 class Exiting:
     """The deployment cannot go on, and the head tells its members to exit with that outcome."""
@@ -97,7 +121,7 @@ class Resigned:
 
 
 GangPhase = Claiming | Loading | Serving | SavingStacks | Unready | Draining | Stopping
-Phase = Gathering | GangPhase | Exiting | Resigned
+Phase = Gathering | GangPhase | Leading | Exiting | Resigned
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -113,7 +137,7 @@ class Head:
     @property
     def gang(self) -> Gang | None:
         phase = self.phase
-        return None if isinstance(phase, Gathering | Exiting | Resigned) else phase.gang
+        return phase.gang if isinstance(phase, GangPhase) else None
 
     @property
     def ready(self) -> bool:
@@ -135,7 +159,9 @@ def enter(head: Head, phase: Phase, now: float) -> Head:
 
 def priority(head: Head, config: Config) -> ElectionPriority:
     """Return what this head compares with a rival's, to see which of them yields."""
-    gang = head.gang
+    gang, phase = head.gang, head.phase
+    if isinstance(phase, Leading) and phase.has_gathered:
+        return ElectionPriority(1, phase.generation, -config.place)
     if gang is None or not gang.launched:
         return ElectionPriority(0, 0, -config.place)
     return ElectionPriority(2 if head.ready else 1, gang.generation.number, -config.place)
@@ -171,18 +197,24 @@ def with_suspects(head: Head, kept: suspects.Suspects) -> Head:
     return replace(head, incident=head.incident.with_suspects(kept))
 
 
-def host_drain_proposed(head: Head, config: Config, host: str, now: float) -> Head:
-    """Approve the drain of a host if it costs no service. Later proposals count it as gone."""
+def with_drain_verdict(head: Head, host: str, now: float, *, is_approved: bool) -> Head:
+    """Answer the proposal to drain a host. Later proposals count an approved host as gone."""
     draining = {each: at for each, at in head.membership.draining.items() if each != host}
-    if _may_drain_host(head, config, host, now):
+    if is_approved:
         draining[host] = now
     return replace(head, membership=replace(head.membership, draining=draining))
 
 
-def _may_drain_host(head: Head, config: Config, host: str, now: float) -> bool:
+def pending_drains(head: Head, now: float) -> list[str]:
+    """Return the hosts whose drain has been approved, and which have yet to report it."""
+    return [host for host, at in head.membership.draining.items() if now - at < _APPROVAL_SECONDS]
+
+
+def may_drain_host(head: Head, config: Config, host: str, now: float) -> bool:
+    """Whether the drain of that host costs no service."""
     membership, gang = head.membership, head.gang
     prospects = membership.prospects(config, now)
-    pending = [h for h, at in membership.draining.items() if now - at < _APPROVAL_SECONDS]
+    pending = pending_drains(head, now)
     gone = {*pending, *(each.host for each in avoided(head, prospects) if each.confirmed)}
     if gang and host in gang.incarnations:
         if membership.heard[host].report.drained:
@@ -212,7 +244,7 @@ def with_command(head: Head, generation: Generation, host: str, command: str) ->
 
 def outranked(head: Head, config: Config, rival: str, now: float) -> Head:
     """Make way for a head of higher priority. A launched generation is ended first."""
-    if isinstance(head.phase, Gathering | Claiming):
+    if isinstance(head.phase, Gathering | Claiming | Leading):
         return enter(head, Resigned(Resignation()), now)
     return wind_down(head, config, f"the gang of {rival} takes over", now)
 

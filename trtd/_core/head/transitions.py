@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from trtd._core import incidents
 from trtd._core.config import SILENCE, Config
-from trtd._core.head import gangs, scheduling, state, supervision
+from trtd._core.head import gangs, leader, scheduling, state, supervision
 from trtd._core.head.membership import Heard
 from trtd._core.head.state import Head
 from trtd._core.messages import Resignation
@@ -59,6 +59,8 @@ def _advance(head: Head, config: Config, now: float, *, is_tick: bool) -> Head:
             return supervision.await_requests(head, gang, config, now)
         case state.Stopping(gang):
             return supervision.await_teardown(head, gang, config, now)
+        case state.Leading() as phase:
+            return leader.lead(head, phase, config, now, is_tick=is_tick)
         case state.Exiting():
             return _await_members(head, config, now)
         case state.Resigned():

@@ -6,7 +6,7 @@ import msgspec
 
 from trtd._core import actions, incidents
 from trtd._core.config import SILENCE, Config
-from trtd._core.member import grants, state, surveys
+from trtd._core.member import grants, hosting, state, surveys
 from trtd._core.member.grants import Grant
 from trtd._core.member.state import FollowedHead, Member, Result
 from trtd._core.messages import Assignment, ElectionPriority, HeadHeartbeat, SilentHead
@@ -46,6 +46,8 @@ def on_heartbeat(
         member = replace(member, view=beat.view, view_id=beat.view_id, has_served=has_served)
     if beat.outcome:
         return state.release(state.leaving(member, beat.outcome, now))
+    if beat.copy_orders:
+        return hosting.obey(member, config, beat.copy_orders)
     if beat.assignment:
         return _on_assignment(member, config, beat.assignment)
     if member.reserved and beat.priority.generation > member.last_launched:
@@ -83,6 +85,8 @@ def _learn(member: Member, head: str, beat: HeadHeartbeat, now: float) -> Member
     highest = max(beat.priority.generation, beat.incident_version.number)
     if highest > member.persistent.highest_generation:
         member = member.persisting(replace(member.persistent, highest_generation=highest))
+    if beat.restarted_after > member.persistent.restarted_after:
+        member = member.persisting(replace(member.persistent, restarted_after=beat.restarted_after))
     silent, cache = member.silent_head, member.inventory_cache
     if silent and (beat.priority.stage or head == silent.generation.head):
         member = replace(member, silent_head=None)

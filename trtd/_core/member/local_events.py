@@ -29,6 +29,9 @@ def on_tick(member: Member, config: Config, now: float) -> Result:
 def on_host_event(member: Member, config: Config, event: events.HostEvent, now: float) -> Result:
     persistent = member.persistent
     match event:
+        case events.StopAsked(at_once=True):
+            member = state.leaving(member, Outcome("stopped"), now)
+            return state.release(replace(member, leave_by=min(member.leave_by, now)))
         case events.StopAsked():
             # Launched ranks stay until the head has drained them.
             draining = config.timeouts.drain_delay + config.timeouts.stop + DRAIN_MARGIN
@@ -43,7 +46,8 @@ def on_host_event(member: Member, config: Config, event: events.HostEvent, now: 
         case events.SurveyAsked():
             return state.survey(member, now)
         case events.HostDrainAsked(drained):
-            member = member.persisting(replace(persistent, drained=drained))
+            set_aside = persistent.set_aside if drained else None
+            member = member.persisting(replace(persistent, drained=drained, set_aside=set_aside))
             is_resumed = persistent.drained and not drained
             return state.survey_anew(member, now) if is_resumed else (member, [])
         case events.GpuFailed():

@@ -14,6 +14,7 @@ from trtd._core.member.grants import Grant
 from trtd._core.member.surveys import InventoryCache
 from trtd._core.messages import ElectionPriority, MemberReport, Outcome, SilentHead
 from trtd._core.persistent_state import PersistentState
+from trtd._core.replicas.copies import HostedCopy
 from trtd._core.targets import LaunchConfig, Target
 from trtd._core.view import View
 from trtd._findings import Finding
@@ -38,6 +39,7 @@ class Member:
     """The state of one host's daemon: whom it follows, what it offers, and what it runs."""
 
     persistent: PersistentState
+    host: str = ""
     started_at: float = 0.0
     is_successor: bool = False  # it carries on from an earlier daemon's checkpoint
 
@@ -51,6 +53,7 @@ class Member:
     target: Target | None = None
 
     inventory_cache: InventoryCache = field(default_factory=InventoryCache)
+    copies: tuple[HostedCopy, ...] = ()  # with replicas, which leave the member itself no grant
     grant: Grant | None = None
     last_launched: int = 0  # the number of the last generation that this daemon has run
     last_gpus: tuple[Gpu, ...] = ()  # of that generation
@@ -66,6 +69,11 @@ class Member:
     @property
     def launched(self) -> bool:
         return self.grant is not None and self.grant.stage == "launched"
+
+    @property
+    def is_idle(self) -> bool:
+        """Whether nothing of the deployment runs on this host, or is about to."""
+        return self.grant is None and not self.copies
 
     @property
     def inventory(self) -> Inventory | None:
@@ -93,8 +101,9 @@ class Member:
 
     @property
     def locked_gpus(self) -> tuple[Gpu, ...]:
-        """The GPUs that no other deployment may take: the reserved ones, and those of a grant."""
+        """The GPUs that no other deployment may take: the reserved ones, and those in use."""
         placements = self.grant.layout.placements if self.grant else ()
+        placements += tuple(each.copy.layout.placement(self.host) for each in self.copies)
         granted = (gpu for placement in placements for gpu in placement.gpus)
         return tuple({gpu.id: gpu for gpu in (*self.reserved, *granted)}.values())
 
@@ -108,7 +117,7 @@ Result = tuple[Member, list[actions.HostAction]]
 
 def start(persistent: PersistentState, config: Config, now: float) -> Member:
     """Return a new daemon's member. If the last daemon left ranks, that is an incident."""
-    member = Member(persistent=persistent, started_at=now)
+    member = Member(persistent=persistent, host=config.host, started_at=now)
     message = (
         "This host's trtd ended without stopping its ranks: it was killed, or the host failed."
     )
@@ -144,6 +153,7 @@ def report(member: Member, config: Config) -> MemberReport:
     """Return the member's whole present state, as a head is told it."""
     persistent, followed = member.persistent, member.followed
     incident, surveyed = persistent.incident, member.inventory_cache.launch_config
+    is_head = followed is not None and followed.host == config.host
     return MemberReport(
         following=followed.host if followed else None,
         pid=config.pid,
@@ -168,7 +178,10 @@ def report(member: Member, config: Config) -> MemberReport:
         target=None if member.outcome else member.target,
         newest_target=persistent.newest_target,
         launch_config_key=surveyed.key if surveyed else "",
-        launch_config=surveyed if followed and followed.host == config.host else None,
+        launch_config=surveyed if is_head or (config.replicas and not member.target) else None,
+        copies=member.copies,
+        set_aside=persistent.set_aside,
+        restarted_after=persistent.restarted_after,
     )
 
 

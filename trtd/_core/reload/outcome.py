@@ -53,6 +53,9 @@ def judge(
     is_kept = target.launch_config.key in (tried.launch_config.key, tried.launch_config.revision)
     if target.on_trial or not (is_kept or target.findings):
         return ended("failed", (_OVERTAKEN,))
+    if view.rollout:
+        is_stuck = bool(target.findings) and view.rollout.is_stuck
+        return ended("failed", (*target.findings, *view.findings)) if is_stuck else trial
     if view.state == "serving" and view.revision == target.launch_config.revision:
         return ended("rolled-back" if target.findings else "switched", target.findings)
     is_stuck = view.lacks_its_files or now - trial.busy_at >= _WAIT_TIMEOUT

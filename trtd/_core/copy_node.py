@@ -1,0 +1,110 @@
+"""The state machines of one copy on one host: how they begin, and what they tell the member."""
+
+from dataclasses import replace
+
+import msgspec
+
+from trtd._core import incidents, node
+from trtd._core.config import OVERDUE
+from trtd._core.head import supervision
+from trtd._core.head.state import Head
+from trtd._core.member.state import Member
+from trtd._core.node import Node
+from trtd._core.persistent_state import PersistentState
+from trtd._core.replicas.copies import Copy, CopyState, Stage
+from trtd._core.targets import Target
+from trtd._core.view import View
+from trtd._findings import errors
+from trtd._planning.blocks import PlacementConstraints
+
+
+def first_state(copy: Copy, of_member: PersistentState) -> PersistentState:
+    """Return what a new copy knows: it numbers its generations on, and inherits any back-off."""
+    return PersistentState(
+        highest_generation=copy.after, incident=copy.incident, quarantine=of_member.quarantine
+    )
+
+
+def target_of(copy: Copy) -> Target:
+    """Return the one target that a copy ever has. It allows no layout but the leader's."""
+    constraints = PlacementConstraints(copy.layout.head, copy.layout.gpus_per_node)
+    launch_config = msgspec.structs.replace(copy.launch_config, constraints=constraints)
+    return Target(launch_config=launch_config, after=copy.after)
+
+
+def state_of(copy: Copy, of_copy: Node, now: float) -> CopyState:
+    """Return what the host reports to its leader of that copy. `now` is the shell's time."""
+    member, config, head = of_copy.member, of_copy.config, of_copy.head
+    view, last = node.status(of_copy, now), member.persistent.incident
+    now -= of_copy.paused
+    is_head = head is not None and config.host == copy.layout.head
+    stage = _stage(member, view, now)
+    if head and is_head and stage is Stage.READY:
+        stage = _how_long_ready(of_copy, head, now)
+    is_own = last is not None and last.generation.number > copy.after
+    return CopyState(
+        stage=stage,
+        generation=member.grant.generation if member.grant and member.launched else None,
+        highest_generation=member.persistent.highest_generation,
+        has_served=member.has_served,
+        failure=last.fault.finding
+        if last and is_own and not incidents.is_loss(last.fault)
+        else None,
+        incident=last if stage < Stage.READY else None,
+        is_unfit=_is_unfit(copy, member, config.host),
+        is_lingering=_is_lingering(member),
+        is_stuck=head is not None
+        and head.unschedulable
+        and now - head.since >= config.timeouts.gather,
+        view=view if is_head else None,
+    )
+
+
+def with_highest_generation(of_copy: Node, highest: int) -> Node:
+    """Have the copy's next generation count on from the deployment's newest.
+
+    Two copies of one replica then have different numbers. Only a head with launched ranks is told,
+    since a member declines a claim whose number it has passed.
+    """
+    member = of_copy.member
+    if of_copy.head is None or not member.launched:
+        return of_copy
+    if highest <= member.persistent.highest_generation:
+        return of_copy
+    persistent = replace(member.persistent, highest_generation=highest)
+    return replace(of_copy, member=member.persisting(persistent))
+
+
+def _stage(member: Member, view: View, now: float) -> Stage:
+    grant = member.grant
+    if grant is None or grant.stage in ("preparing", "granted"):
+        return Stage.IDLE
+    if grant.stage == "releasing" or view.state == "stopping":
+        return Stage.STOPPING
+    # While its head is silent, a worker asks rank 0 for tokens itself.
+    has_token = view.head is None and now - (grant.progress_at or float("-inf")) < OVERDUE
+    if view.state == "serving" or has_token:
+        return Stage.READY
+    return Stage.LOADING if grant.step == "launch" else Stage.STALLED
+
+
+def _how_long_ready(of_copy: Node, head: Head, now: float) -> Stage:
+    timeouts, ready_for = of_copy.config.timeouts, now - head.since
+    if ready_for < timeouts.drain_delay:
+        return Stage.READY
+    is_proven = ready_for >= timeouts.min_ready_time and supervision.health(head) == "steady"
+    return Stage.PROVEN if is_proven else Stage.IN_ROTATION
+
+
+def _is_unfit(copy: Copy, member: Member, host: str) -> bool:
+    offer = member.offer
+    if member.grant or offer is None:
+        return False
+    findings = (*offer.findings, *(offer.head_findings if host == copy.layout.head else ()))
+    usable = {gpu.id for gpu in offer.gpus if not (gpu.taken or gpu.holders)}
+    return bool(errors(findings)) or not copy.gpus_on(host) <= usable
+
+
+def _is_lingering(member: Member) -> bool:
+    gpus = member.inventory.gpus if member.inventory and member.grant is None else ()
+    return any(gpu.held and not gpu.holders and not gpu.taken for gpu in gpus)

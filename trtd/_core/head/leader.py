@@ -1,0 +1,340 @@
+"""The head of a deployment with replicas, which launches nothing and is called its leader.
+
+It takes the steps of `rollout`, and judges a new revision's trial. All that it knows comes from
+its members' reports, so any other member can take its place at any moment.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from trtd._core import incidents, targets
+from trtd._core.config import CLAIM_TIMEOUT, FEW_HOSTS, HEARTBEAT, SILENCE, Config
+from trtd._core.head import copy_reports, scheduling, state
+from trtd._core.head.state import Head, Leading
+from trtd._core.incidents import Incident
+from trtd._core.messages import Outcome, Resignation
+from trtd._core.persistent_state import Running
+from trtd._core.replicas import placement, rollout
+from trtd._core.replicas.copies import Copy, CopyOrders, ObservedCopy, Stage
+from trtd._core.replicas.placement import Pool, Room
+from trtd._core.replicas.rollout import Goal, Start, Step, Wait
+from trtd._core.view import ReplicaView
+from trtd._findings import Finding, errors
+from trtd._planning.names import Generation, short_hash
+from trtd._planning.planner import plan
+
+_STEPS_AT_ONCE = 8  # each may take a plan over all hosts, and the daemon must stay responsive
+_HAS_RANKS = ("loading", "serving", "stalled")
+
+
+def begin(expected: frozenset[str], last_view: Sequence[ReplicaView], now: float) -> Leading:
+    """Return a new leader's phase. By the last one's view, it knows a replica that went with it."""
+    running = {
+        each.replica: Running(Generation(each.generation, each.head, 0), each.revision)
+        for each in last_view
+        if each.state in _HAS_RANKS and each.head and each.revision
+    }
+    return Leading(expected=expected, running=running, busy_at=now)
+
+
+def is_new(head: Head, now: float) -> bool:
+    """Whether it is a leader that may not have heard of all copies, and so shows no view yet."""
+    phase = head.phase
+    return isinstance(phase, Leading) and not phase.has_gathered and now - head.since < HEARTBEAT
+
+
+def restarted(head: Head, phase: Leading) -> Head:
+    """Obey `trtctl restart`: every copy that there is has to be replaced."""
+    after = max(
+        head.membership.restarted_after,
+        *(each.copy.after for each in phase.copies),
+        phase.generation,
+    )
+    return replace(head, membership=replace(head.membership, restarted_after=after + 1))
+
+
+def lead(head: Head, phase: Leading, config: Config, now: float, *, is_tick: bool) -> Head:
+    """Look at the copies, take the steps that are due, and work out each host's orders."""
+    own = head.membership.heard.get(config.host)
+    if own and own.report.leaving:
+        return state.enter(head, state.Resigned(Resignation()), now)
+    if not is_tick and len(config.hosts) > FEW_HOSTS:
+        return head
+    phase = _observing(head, phase, config, now)
+    if own is None or not _has_gathered(head, phase, config, now):
+        return replace(head, phase=replace(phase, orders={}))
+    head, phase = _judge_trial(head, replace(phase, has_gathered=True), config, now)
+    goal, pool = goal_of(head, config, now), pool_of(head, config, now)
+    for _ in range(_STEPS_AT_ONCE):
+        step = rollout.next_step(goal, phase.copies, pool)
+        if isinstance(step, Wait):
+            phase = replace(phase, wait=step)
+            break
+        if step.start and _must_pause(head, step, config, now):
+            break
+        phase = _observing(head, _taking(head, phase, step, config, now), config, now)
+    if outcome := _outcome(head, phase, pool, config):
+        return state.enter(head, state.Exiting(outcome), now)
+    return replace(head, phase=replace(phase, orders=_orders(head, phase)))
+
+
+def goal_of(head: Head, config: Config, now: float) -> Goal:
+    assert config.replicas
+    membership = head.membership
+    target = membership.target
+    inventories = () if target else membership.inventories(config, now).values()
+    return Goal(
+        replicas=config.replicas,
+        target=target,
+        revisions=frozenset(each.revision for each in inventories if each.revision),
+        restarted_after=membership.restarted_after,
+    )
+
+
+def pool_of(head: Head, config: Config, now: float) -> Pool:
+    membership = head.membership
+    answering, inventories = membership.answering(config, now), membership.inventories(config, now)
+    drained = {host for host, each in membership.heard.items() if each.report.drained}
+    is_surveyed = all(host in inventories or host in drained for host in answering)
+    return Pool(
+        inventories=inventories,
+        constraints=membership.constraints(config),
+        slots=config.slots,
+        set_aside=tuple(each.set_aside for each in answering.values() if each.set_aside),
+        is_surveyed=is_surveyed,
+        is_whole=all(host in answering or host in drained for host in config.hosts),
+    )
+
+
+def may_drain(head: Head, phase: Leading, config: Config, host: str, now: float) -> bool:
+    """Whether a replica would go on serving, or could be loaded, with that host drained too."""
+    hosts = {host, *state.pending_drains(head, now)}
+    live = [each for each in phase.copies if not each.is_retiring]
+    concerned = [each for each in live if each.drained or hosts & set(each.copy.layout.hosts)]
+    if not any(host in each.copy.layout.hosts for each in live):
+        return True
+    if any(each.stage >= Stage.READY for each in live if each not in concerned):
+        return True
+    pool = pool_of(head, config, now)
+    return isinstance(placement.find(pool, (), (), replica=0, without=hosts), Room)
+
+
+def would_interrupt(
+    head: Head, phase: Leading, config: Config, without: set[str], now: float
+) -> bool:
+    """Whether a change would stop the only replica that serves, since no further copy fits."""
+    live = [each for each in phase.copies if not each.is_retiring]
+    serving = [each.copy for each in live if each.stage >= Stage.READY]
+    if len(serving) != 1 or (without and without.isdisjoint(serving[0].layout.hosts)):
+        return False
+    staying = [each.copy for each in live]
+    room = placement.find(pool_of(head, config, now), staying, (), replica=0, without=without)
+    return not isinstance(room, Room)
+
+
+def _observing(head: Head, phase: Leading, config: Config, now: float) -> Leading:
+    """Take in the reports, and forget the orders that they show to be done with."""
+    heard = head.membership.heard
+    reported = {each.copy.id for one in heard.values() for each in one.report.copies}
+    ordered = {
+        key: (copy, at)
+        for key, (copy, at) in phase.ordered.items()
+        if key not in reported and key not in phase.retired and now - at < CLAIM_TIMEOUT
+    }
+    seen = copy_reports.observe(
+        head.membership, (copy for copy, _ in ordered.values()), config, head.since, now
+    )
+    # A start that is on its way may arrive after the order to retire, so that order is kept.
+    retired = {
+        key: at for key, at in phase.retired.items() if key in reported or now - at < CLAIM_TIMEOUT
+    }
+    copies = tuple(
+        replace(each, is_retiring=True) if each.copy.id in retired else each for each in seen
+    )
+    known = {each.copy.replica for each in copies}
+    running = {number: each for number, each in phase.running.items() if number not in known}
+    for each in copies:
+        if each.running and not each.is_retiring:
+            running[each.copy.replica] = Running(each.running, each.copy.layout.revision)
+    generation = max(phase.generation, head.membership.highest_generation())
+    return replace(
+        phase,
+        copies=copies,
+        ordered=ordered,
+        retired=retired,
+        running=running,
+        generation=generation,
+    )
+
+
+def _has_gathered(head: Head, phase: Leading, config: Config, now: float) -> bool:
+    """Whether the leader has heard enough to act, and has no rival."""
+    membership = head.membership
+    if membership.rivals(config, now):
+        return False
+    if phase.has_gathered or now - head.since >= config.timeouts.gather:
+        return True
+    return all(membership.is_accounted_for(host, config, now) for host in phase.expected)
+
+
+def _must_pause(head: Head, step: Step, config: Config, now: float) -> bool:
+    """Whether a start should wait, since a load may be spent for nothing.
+
+    All hosts may be stopping, one after another. And a new leader must give a host that it has
+    not heard as long as any other leader would, since a whole copy may serve there.
+    """
+    heard = head.membership.heard
+    if any(one.report.leaving and now - one.at < SILENCE for one in heard.values()):
+        return True
+    is_early = now - head.since < config.timeouts.host - SILENCE
+    is_running = head.membership.target is not None and any(h not in heard for h in config.hosts)
+    return is_early and is_running and step.retire is None
+
+
+def _taking(head: Head, phase: Leading, step: Step, config: Config, now: float) -> Leading:
+    if step.retire:
+        phase = replace(phase, retired={**phase.retired, step.retire.copy.id: now})
+    if step.start:
+        copy = _new_copy(head, phase, step.start, step.retire, config, now)
+        ordered = {**phase.ordered, copy.id: (copy, now)}
+        phase = replace(phase, ordered=ordered, made=phase.made + 1)
+    return phase
+
+
+def _new_copy(
+    head: Head, phase: Leading, start: Start, old: ObservedCopy | None, config: Config, now: float
+) -> Copy:
+    membership, layout = head.membership, start.room.layout
+    if start.like:
+        launch_config = start.like.launch_config
+    elif membership.target:
+        launch_config = membership.target.launch_config
+    else:
+        surveyed = membership.heard[layout.head].report.launch_config
+        assert surveyed  # with no target, every member that has an inventory reports it
+        launch_config = surveyed
+    incident = old.incident if old else _vanished(head, phase, start.replica, config, now)
+    since_change = max(
+        membership.restarted_after, membership.target.after if membership.target else 0
+    )
+    after = max(phase.generation, since_change, incidents.version(incident).number)
+    return Copy(
+        id=short_hash(config.host, str(config.incarnation), repr(head.since), str(phase.made)),
+        replica=start.replica,
+        launch_config=launch_config,
+        layout=layout,
+        slot=start.room.slot,
+        after=after,
+        is_planned=start.is_planned,
+        incident=incident if incident and incident.recovered_by is None else None,
+    )
+
+
+def _vanished(
+    head: Head, phase: Leading, replica: int, config: Config, now: float
+) -> Incident | None:
+    """Return the incident of a replica that had ranks, and of which no host knows any more."""
+    running = phase.running.get(replica)
+    if running is None or any(each.copy.replica == replica for each in phase.copies):
+        return None
+    host = running.generation.head
+    heard = head.membership.heard.get(host)
+    at = ((heard.ended_at or heard.at) if heard else head.since - SILENCE) + config.epoch
+    return copy_reports.loss(running.generation, running.revision, host, at, None, config, now)
+
+
+def _judge_trial(head: Head, phase: Leading, config: Config, now: float) -> tuple[Head, Leading]:
+    """Make the first revision that serves the target, and end a later one's trial."""
+    target, goal = head.membership.target, goal_of(head, config, now)
+    newest = phase.generation
+    if target is None or not target.on_trial:
+        live = (each for each in phase.copies if not each.is_retiring)
+        serving = (each.copy for each in live if each.stage >= Stage.READY)
+        if first := next((c for c in serving if target is None or goal.is_target(c)), None):
+            head = _with_target(head, targets.settled(target, first.launch_config, newest))
+        return head, replace(phase, busy_at=now)
+    tried = [each for each in phase.copies if goal.is_target(each.copy)]
+    # A rollback's target may have copies from before, whose faults say nothing of this trial.
+    tried = [each for each in tried if each.copy.after >= target.after and not each.is_retiring]
+    if failures := tuple(each.failure for each in tried if each.failure):
+        has_served = any(each.has_served for each in tried)
+        back = targets.given_up(target, failures[:1], newest, launched=True, served=has_served)
+        return _with_target(head, back), phase
+    if rollout.is_trial_passed(goal, phase.copies):
+        return _with_target(head, targets.settled(target, target.launch_config, newest)), phase
+    if any(_is_busy(each, goal, now - phase.busy_at, config) for each in phase.copies):
+        is_lingering = all(each.stage in (Stage.IDLE, Stage.PROVEN) for each in phase.copies)
+        return head, phase if is_lingering else replace(phase, busy_at=now)
+    if now - phase.busy_at < config.timeouts.gather + config.timeouts.host:
+        return head, phase
+    reasons = _obstacles(head, phase, config, now)
+    return _with_target(head, targets.given_up(target, reasons, newest, launched=False)), phase
+
+
+def _is_busy(each: ObservedCopy, goal: Goal, idle_for: float, config: Config) -> bool:
+    """Whether the copy does something that a trial has to wait for."""
+    if each.is_lingering:
+        return idle_for < config.timeouts.load
+    if each.is_broken or each.stage is Stage.IDLE:
+        return False
+    is_settled = each.stage >= (Stage.PROVEN if goal.is_target(each.copy) else Stage.IN_ROTATION)
+    return each.is_retiring or not (is_settled or each.silent)
+
+
+def _obstacles(head: Head, phase: Leading, config: Config, now: float) -> tuple[Finding, ...]:
+    """Return why a trial does not get on."""
+    of_copies = (each.view.findings for each in phase.copies if each.view and each.unfit)
+    return (
+        *filter(None, [rollout.held(phase.wait)]),
+        *errors(phase.wait.no_room or ()),
+        *(finding for findings in of_copies for finding in errors(findings)),
+        *head.membership.absences(config, now),
+    )
+
+
+def _with_target(head: Head, target: targets.Target) -> Head:
+    return replace(head, membership=replace(head.membership, target=target))
+
+
+def _outcome(head: Head, phase: Leading, pool: Pool, config: Config) -> Outcome | None:
+    """Return why the deployment must end: nothing can ever run, or a job's budget is spent."""
+    if not phase.copies and len(pool.inventories) == len(config.hosts):
+        planned = plan(pool.inventories, pool.constraints)
+        is_hopeless = scheduling.is_hopeless(replace(head, plan=planned))
+        return Outcome("refused", planned.findings) if is_hopeless else None
+    last = [each.incident for each in phase.copies if not each.is_retiring]
+    if (
+        config.gives_up
+        and last
+        and all(each and each.streak > config.restarts.budget for each in last)
+    ):
+        worst = max(filter(None, last), key=lambda each: each.streak)
+        if all(each.recovered_by is None for each in filter(None, last)):
+            return Outcome("failed", scheduling.budget_spent(worst))
+    return None
+
+
+def _orders(head: Head, phase: Leading) -> Mapping[str, CopyOrders]:
+    """Return what each host has yet to be told. A host that has all it should gets nothing."""
+    start: dict[str, list[Copy]] = {}
+    retire: dict[str, list[str]] = {}
+    abort: dict[str, list[str]] = {}
+    for each in phase.copies:
+        for host in each.copy.layout.hosts:
+            heard = head.membership.heard.get(host)
+            hosted = {one.copy.id: one for one in heard.report.copies} if heard else {}
+            own = hosted.get(each.copy.id)
+            if own is None and not each.is_retiring:
+                start.setdefault(host, []).append(each.copy)
+            elif own and each.is_retiring and each.lost:
+                abort.setdefault(host, []).append(each.copy.id)
+            elif own and each.is_retiring and not own.is_retiring:
+                retire.setdefault(host, []).append(each.copy.id)
+    return {
+        host: CopyOrders(
+            start=tuple(start.get(host, ())),
+            retire=tuple(retire.get(host, ())),
+            abort=tuple(abort.get(host, ())),
+        )
+        for host in {**start, **retire, **abort}
+    }
