@@ -16,6 +16,7 @@ from trtd._core.incidents import Fault, Incident, IncidentVersion
 from trtd._core.messages import Adopt, ElectionPriority, GrantStage, Outcome, SilentHead, Step
 from trtd._core.persistent_state import PersistentState
 from trtd._core.reload.messages import Decision
+from trtd._core.replicas.copies import HostedCopy
 from trtd._core.targets import LaunchConfig, Target
 from trtd._core.view import View
 from trtd._findings import Finding
@@ -72,6 +73,7 @@ class SavedMember(msgspec.Struct, frozen=True, kw_only=True):
     late_fault: Fault | None = None
     outcome: Outcome | None = None
     leave_by: float | None = None
+    copies: tuple[HostedCopy, ...] = ()  # each one that runs has a checkpoint of its own
 
 
 class SavedGang(msgspec.Struct, frozen=True, kw_only=True):

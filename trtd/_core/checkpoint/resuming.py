@@ -19,6 +19,7 @@ from trtd._core.checkpoint.format import (
     SavedTicket,
 )
 from trtd._core.config import SILENCE, Config
+from trtd._core.head import leader
 from trtd._core.head import state as head_state
 from trtd._core.head.gangs import Gang
 from trtd._core.head.membership import Heard, Membership
@@ -86,6 +87,10 @@ def unfinished(resumed: Node) -> list[actions.Action]:
     ]
     if resumed.head:
         todo.append(actions.Dial(tuple(host for host in config.hosts if host != config.host)))
+    for each in (each for each in member.copies if not each.is_queued):
+        todo.append(actions.StartCopy(each.copy))
+        if each.is_retiring:
+            todo.append(actions.RetireCopy(each.copy.id, at_once=False))
     return [*todo, *(_of_grant(member.grant, config) if member.grant else ())]
 
 
@@ -121,6 +126,8 @@ def _member(saved: SavedMember, config: Config, now: float) -> Member:
     has_grant = saved.grant is not None
     return Member(
         persistent=saved.persistent,
+        host=config.host,
+        copies=saved.copies,
         started_at=now,
         is_successor=True,
         followed=followed,
@@ -167,8 +174,12 @@ def _head(saved: SavedHead, member: Member, config: Config, now: float) -> Head:
     own = Heard(member_state.report(member, config), config.incarnation, now)
     assumed = _assumed_reports(saved.gang, member.view, now) if saved.gang else {}
     membership = Membership(heard=assumed, target=saved.target, draining=saved.draining)
+    expected = saved.expected or frozenset(config.hosts)
+    replicas = member.view.replicas if member.view else ()
     head = Head(
-        phase=Gathering(expected=saved.expected or frozenset(config.hosts)),
+        phase=leader.begin(expected, replicas, now)
+        if config.replicas
+        else Gathering(expected=expected),
         since=now,
         membership=membership.with_report(config.host, own),
         incident=saved.incident,

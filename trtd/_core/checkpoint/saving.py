@@ -81,6 +81,7 @@ def _member(member: Member, now: float) -> SavedMember:
         fault=member.fault,
         late_fault=member.late_fault,
         outcome=member.outcome,
+        copies=member.copies,
         leave_by=member.leave_by if member.outcome else None,
     )
 
