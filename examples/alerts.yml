@@ -65,12 +65,12 @@ groups:
           summary: "{{ $labels.deployment }} lacks {{ $value }} of its hosts."
           description: "`trtctl status` names them."
 
-      # This one stays quiet for a deployment that was never given a spare.
+      # This one stays quiet for a deployment that was never given a spare, or has drained it.
       - alert: TrtdNoSpareLeft
         expr: >
           max by (deployment) (trtd_members{role="spare"}) == 0
           and on (deployment) (
-            trtd_members{role=~"absent|drained"} > 0
+            trtd_members{role=~"absent|waiting"} > 0
             and on (deployment, instance) trtd_ready == 1
           )
         for: 5m
@@ -78,7 +78,7 @@ groups:
           severity: warning
         annotations:
           summary: "{{ $labels.deployment }} has no spare left."
-          description: "The next host that fails ends its service. Bring back or resume the others."
+          description: "The next host that fails ends its service. `trtctl status` says what the others lack."
 
       - alert: TrtdSpareUnfit
         expr: max by (deployment) (trtd_findings{cause="spare-unfit"}) > 0
@@ -122,8 +122,13 @@ groups:
           summary: "A host of {{ $labels.deployment }} cannot save its state or logs."
           description: "Serving goes on. `trtctl status` names the folder that is full or read-only."
 
+      # A drained host may be switched off. Its last scrape gives its name, for up to a week.
       - alert: TrtdDaemonDown
-        expr: up{job="trtd"} == 0
+        expr: >
+          up{job="trtd"} == 0
+          unless on (instance) (
+            last_over_time(trtd_host[7d]) and on (deployment, host) trtd_host_drained
+          )
         for: 2m
         labels:
           severity: warning

@@ -5,6 +5,7 @@ NVML, network file systems and name look-ups can all block for ever.
 
 import asyncio
 import contextlib
+import contextvars
 import threading
 from collections.abc import Callable, Coroutine, Iterator
 from typing import Any, Generic, TypeVar
@@ -35,7 +36,7 @@ def in_thread(function: Callable[[], T]) -> "asyncio.Future[T]":
         with contextlib.suppress(RuntimeError):  # the loop has closed
             loop.call_soon_threadsafe(deliver, *outcome)
 
-    threading.Thread(target=work, daemon=True).start()
+    threading.Thread(target=contextvars.copy_context().run, args=[work], daemon=True).start()
     return future
 
 

@@ -104,14 +104,14 @@ tests:
         eval_time: 100m
         exp_samples: [{labels: '{alertname="TrtdRestartLoop"}', value: 1}]
 
-  - name: of two spares one is cut off, and later both are drained
+  - name: of two spares one is cut off, and later neither has a free GPU
     interval: 1m
     input_series:
       - {series: 'trtd_ready{deployment="m", instance="a"}', values: 1x20}
       - {series: 'trtd_state{deployment="m", instance="a", state="serving"}', values: 1x20}
       - {series: 'trtd_members{deployment="m", instance="a", role="absent"}', values: 1x9 0x10}
       - {series: 'trtd_members{deployment="m", instance="a", role="spare"}', values: 1x9 0x10}
-      - {series: 'trtd_members{deployment="m", instance="a", role="drained"}', values: 0x9 2x10}
+      - {series: 'trtd_members{deployment="m", instance="a", role="waiting"}', values: 0x9 2x10}
       - {series: 'trtd_ready{deployment="m", instance="d"}', values: 0x20}
       - {series: 'trtd_state{deployment="m", instance="d", state="serving"}', values: 0x9 1x10}
       - {series: 'trtd_members{deployment="m", instance="d", role="absent"}', values: 3x9 0x10}
@@ -146,6 +146,24 @@ tests:
         exp_samples:
           - {labels: '{alertname="TrtdMemberAbsent"}', value: 1}
           - {labels: '{alertname="TrtdNoSpareLeft"}', value: 1}
+
+  - name: the only spare is drained and switched off, and much later another host's daemon goes
+    interval: 1m
+    input_series:
+      - {series: 'trtd_ready{deployment="m", instance="a"}', values: 1x200}
+      - {series: 'trtd_state{deployment="m", instance="a", state="serving"}', values: 1x200}
+      - {series: 'trtd_members{deployment="m", instance="a", role="spare"}', values: 1 0x200}
+      - {series: 'trtd_members{deployment="m", instance="a", role="drained"}', values: 0 1x200}
+      - {series: 'trtd_host_drained{deployment="m", instance="a", host="B"}', values: _ 1x200}
+      - {series: 'up{job="trtd", instance="b"}', values: 1 0x200}
+      - {series: 'trtd_host{deployment="m", instance="b", host="B"}', values: 1 stale}
+      - {series: 'up{job="trtd", instance="c"}', values: 1x180 0x20}
+      - {series: 'trtd_host{deployment="m", instance="c", host="C"}', values: 1x180 stale}
+    promql_expr_test:
+      - {expr: ALERTS, eval_time: 180m, exp_samples: []}
+      - expr: count by (alertname, instance) (ALERTS)
+        eval_time: 190m
+        exp_samples: [{labels: '{alertname="TrtdDaemonDown", instance="c"}', value: 1}]
 
   - name: a GPU fails
     interval: 1m

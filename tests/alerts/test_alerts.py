@@ -45,7 +45,7 @@ def test_some_case_makes_it_fire(rule):
 
 @pytest.fixture(scope="module")
 def samples(tmp_path_factory):
-    """Of a member that was killed, has a GPU in quarantine, and cannot write its state."""
+    """Of a drained member that was killed, has a GPU in quarantine, and cannot write its state."""
     folder = tmp_path_factory.mktemp("alerts")
     spec = folder / "demo.toml"
     spec.write_text('model_repository = "model"\nhosts = "127.0.0.2"\ndeclared_gpus = 1\n')
@@ -54,7 +54,9 @@ def samples(tmp_path_factory):
         store, crashes = Store(spec / "not-a-folder"), []
         gpu = Quarantined(id="GPU-faulty", index=1, since=0, reason="It fell off the bus.")
         running = Running(Generation(1, "127.0.0.2", 1), revision="")
-        store.memory = PersistentState(highest_generation=1, running=running, quarantine=(gpu,))
+        store.persistent = PersistentState(
+            highest_generation=1, running=running, quarantine=(gpu,), drained=True
+        )
         tasks = Tasks(crashes.append)
         shell = Shell(read_spec(spec), "127.0.0.2", store, tasks)
         metrics, changed = Metrics(shell), asyncio.Event()
@@ -71,11 +73,7 @@ def samples(tmp_path_factory):
     return [sample for family in text_string_to_metric_families(text) for sample in family.samples]
 
 
-@pytest.mark.parametrize(
-    "rule",
-    [rule for rule in GROUP["rules"] if not rule["expr"].startswith("up{")],  # Prometheus's own
-    ids=lambda rule: rule["alert"],
-)
+@each_rule
 def test_the_daemon_exports_each_metric_label_and_value_that_it_names(rule, samples):
     selectors = re.findall(r"(trtd_\w+)(?:{(.*?)})?", rule["expr"])
     assert selectors

@@ -248,7 +248,7 @@ def _settings(spec_path: Path) -> dict[str, object]:
 def _inventories(spec: daemons.Deployment) -> Iterator[tuple[str, Inventory]]:
     with contextlib.suppress(TrtdError):
         daemon = daemons.connect(spec)
-        for host in (each.host for each in daemon.status.members if each.role != "absent"):
+        for host in (each.host for each in daemon.status.members if each.answers):
             with contextlib.suppress(TrtdError):
                 yield host, daemon.client.ask(protocol.GetInventory(), Inventory, host)
 

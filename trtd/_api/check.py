@@ -49,11 +49,17 @@ def check(
         return CheckResult(_with_waivers(spec, *own), unseen=tuple(spec.hosts))
 
     from trtd._api.inventories import gather
+    from trtd._api.neighbours import taken_gpus
 
     seen = gather(spec, host)
     drained = () if as_resumed else seen.drained
     preflight = check_hosts(
-        spec, seen.inventories, offline=own, constraints=seen.constraints, drained=drained
+        spec,
+        seen.inventories,
+        offline=own,
+        constraints=seen.constraints,
+        drained=drained,
+        taken=taken_gpus(spec) if len(seen.inventories) < len(spec.hosts) else None,
     )
     deeper = [_check_import(spec, seen, preflight)] if deep else []
     return CheckResult(

@@ -82,6 +82,14 @@ def connect(spec: Deployment) -> Daemon:
     raise TrtdError(*silent) if silent else NoDaemonError(_no_daemon(spec))
 
 
+def connect_all() -> tuple[list[Daemon], list[Finding]]:
+    """Return a daemon of each deployment here, and a finding for each that does not answer."""
+    daemons, silent = _running(None)
+    if not daemons:
+        raise TrtdError(*silent) if silent else NoDaemonError(_no_daemon(None))
+    return daemons, silent
+
+
 def is_running(spec: str) -> bool:
     return bool(_running(spec)[0])
 

@@ -77,8 +77,10 @@ def _from_daemons(
             return msgspec.structs.replace(error.findings[0], where="")
         return answer or _NO_INVENTORY
 
+    off = {each.host for each in status.members if each.role == "drained" and not each.answers}
+    hosts = [host for host in spec.hosts if host not in off]
     with ThreadPoolExecutor(_AT_ONCE) as pool:
-        answers = dict(zip(spec.hosts, pool.map(ask, spec.hosts), strict=True))
+        answers = dict(zip(hosts, pool.map(ask, hosts), strict=True))
     seen = {host: each for host, each in answers.items() if isinstance(each, Inventory)}
     drained = tuple(member.host for member in status.members if member.role == "drained")
     if status.ranks and status.head in spec.hosts:  # a serving head keeps its role

@@ -87,9 +87,9 @@ class LogReader:
 
     def _find(self, status: Status, generation: int) -> LogCursor:
         """Search the rank's host, and then the others: an earlier generation may have used any."""
-        present = [member.host for member in status.members if member.role != "absent"]
+        present = [member.host for member in status.members if member.answers]
         placed = [each.host for each in status.ranks if each.rank == self._rank]
-        absent = fold(member.host for member in status.members if member.role == "absent")
+        absent = fold(member.host for member in status.members if not member.answers)
         return self._search([*placed, *present], generation, absent)
 
     def _search(self, hosts: list[str], generation: int, absent: str = "") -> LogCursor:

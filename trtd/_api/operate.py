@@ -4,8 +4,8 @@ import enum
 import time
 from collections.abc import Callable
 
-from trtd._api import daemons, waiting
-from trtd._api.daemons import Daemon, Deployment
+from trtd._api import waiting
+from trtd._api.daemons import Daemon
 from trtd._api.reload import ReloadFollower, ReloadReport
 from trtd._api.waiting import POLL_SECONDS, Deadline, Narrator, WaitResult
 from trtd._causes import Cause
@@ -71,18 +71,8 @@ def retry(daemon: Daemon) -> bool:
     return True
 
 
-def connect_for_host(host: str, spec: Deployment) -> tuple[Daemon, str]:
-    """Return the deployment's daemon and the host's listed name. The two may come in any order."""
-    if isinstance(spec, str) and daemons.is_running(host) and not daemons.is_running(spec):
-        host, spec = spec, host
-    daemon = daemons.connect(spec)
-    return daemon, daemon.host_named(host)
-
-
-def drain(daemon: Daemon, host: str, timeout: float | None, *, force: bool) -> list[Finding]:
-    """Drain a host, and return any warnings. Only `force` lets that end the service."""
-    if not force:
-        _require_spare(daemon, host, timeout)
+def set_drained(daemon: Daemon, host: str) -> list[Finding]:
+    """Drain a host with no check, and return any warnings."""
     return _change_host(daemon, host, protocol.SetDrained(drained=True))
 
 
@@ -196,7 +186,7 @@ def _launch_obstacles(daemon: Daemon, drained: str | None, timeout: float | None
     return found[0]
 
 
-def _require_spare(daemon: Daemon, host: str, timeout: float | None) -> None:
+def require_spare(daemon: Daemon, host: str, timeout: float | None) -> None:
     """Refuse a drain that would end the service. The head decides, one proposal at a time."""
     no_spare = Finding(
         cause=Cause.NO_SPARE,

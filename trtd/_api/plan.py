@@ -5,7 +5,9 @@ import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
-from trtd._api import daemons
+import msgspec
+
+from trtd._api import daemons, neighbours
 from trtd._findings import Finding, TrtdError, by_importance, refusal
 from trtd._host import gpus
 from trtd._launchers.interface import LauncherJob
@@ -18,6 +20,7 @@ from trtd._planning.planner import plan
 from trtd._runtime.launch_context import rank_commands
 from trtd._servers.interface import RankCommand
 from trtd._servers.registry import launcher_for, server_for
+from trtd._spec.hostlist import fold
 from trtd._spec.locate import locate
 from trtd._spec.reader import read_spec
 from trtd._spec.schema import PORT_NAMES, HostSettings, Spec
@@ -71,14 +74,15 @@ def preview(argument: str, assumed: int | None) -> Preview:
     findings = by_importance(waiving_warnings(found, spec.waive))
     if layout is None:
         return Preview(findings=findings, basis=basis, world_size=world_size)
-    spares = () if spec.awaits_job else (host for host in spec.hosts if host not in layout.hosts)
+    full = {host for host, each in inventories.items() if each.gpus and not each.free_gpus}
+    spares = (host for host in spec.hosts if host not in layout.hosts and host not in full)
     jobs, program = _jobs(spec, layout), server.guess_program(spec)
     return Preview(
         findings=findings,
         basis=basis,
         world_size=world_size,
         layout=layout,
-        spares=tuple(spares),
+        spares=() if spec.awaits_job else tuple(spares),
         ranks=tuple(
             each for job in jobs for each in rank_commands(job, model, program, set(spec.env))
         ),
@@ -107,9 +111,24 @@ def _offers(spec: Spec, assumed: int | None) -> tuple[Offers, str]:
     with contextlib.suppress(TrtdError):
         status = daemons.connect(str(spec.path)).status
         members = [m for m in status.members if m.role not in ("absent", "drained")]
-        if status.head and (known := [m for m in members if m.host in spec.hosts]):
+        if status.coordinator and (known := [m for m in members if m.host in spec.hosts]):
             offers = {m.host: tuple(Gpu(id=str(i), index=i) for i in m.offered_gpus) for m in known}
             return offers, "The GPUs are those that the running members offer."
+    guessed, basis = _guessed_offers(spec)
+    taken = neighbours.taken_gpus(spec)
+    offers = {
+        host: tuple(
+            msgspec.structs.replace(gpu, taken=True) if gpu.index in taken.get(host, ()) else gpu
+            for gpu in offer
+        )
+        for host, offer in guessed.items()
+    }
+    if shared := [host for host, offer in offers.items() if any(gpu.taken for gpu in offer)]:
+        basis += f" Those that other deployments hold on {fold(shared)} are left out."
+    return offers, basis
+
+
+def _guessed_offers(spec: Spec) -> tuple[Offers, str]:
     if all(settings.declared_gpus is not None for settings in spec.hosts.values()):
         offers = {host: gpus.discover(host, each)[0] for host, each in spec.hosts.items()}
         return offers, "The GPUs are those that the spec declares."
@@ -121,7 +140,7 @@ def _offers(spec: Spec, assumed: int | None) -> tuple[Offers, str]:
             error.findings[0].cause, message, "Give their number with --assume-gpus N."
         ) from None
     offers = {host: _assumed(settings, here) for host, settings in spec.hosts.items()}
-    return offers, f"Every host is assumed to have {count(here, 'free GPU')}, like this one."
+    return offers, f"Every host is assumed to have {count(here, 'GPU')}, like this one."
 
 
 def _assumed(settings: HostSettings, number: int) -> tuple[Gpu, ...]:

@@ -6,7 +6,7 @@ from functools import partial
 import click
 import msgspec
 
-from trtd._api import daemons, operate
+from trtd._api import daemons, maintenance, operate
 from trtd._api.reload import ReloadReport
 from trtd._api.waiting import WaitResult
 from trtd._cli import options, output, reload
@@ -87,17 +87,14 @@ def drain(
 ) -> None:
     """Move the ranks off HOST, and keep them off until `resume`.
 
-    The other hosts are checked and requests finish first. It returns once HOST has no ranks,
-    while the model may still load on the others: `trtctl wait` waits for that.
+    Without SPEC it covers every deployment here that lists HOST. The other hosts are checked and
+    requests finish first. It returns once HOST has no ranks, while a model may still load on the
+    others: `trtctl wait` waits for that.
     """
-    daemon, host = operate.connect_for_host(host, spec)
-    _warn(operate.drain(daemon, host, timeout, force=force))
-    if no_wait:
-        _report(daemon, f"{host} is being drained.", as_json)
-        return
-    operate.wait_until_drained(daemon, host, timeout)
-    done = f"{host} is drained: it has no ranks, and gets none until it is resumed."
-    _report(daemon, done, as_json)
+    found = maintenance.listings(host, spec, _warn)
+    maintenance.drain(found, timeout, force=force, wait=not no_wait, warn=_warn)
+    done = "is drained: it has no ranks, and gets none until it is resumed."
+    _report_on_host(found, "is being drained." if no_wait else done, as_json)
 
 
 @click.command()
@@ -105,10 +102,14 @@ def drain(
 @options.spec_or_job
 @options.as_json
 def resume(host: str, spec: daemons.Deployment, as_json: bool) -> None:
-    """Let a HOST that is drained or set aside take ranks again. No running ranks move."""
-    daemon, host = operate.connect_for_host(host, spec)
-    _warn(operate.resume(daemon, host))
-    _report(daemon, f"{host} may take ranks again.", as_json)
+    """Let a HOST that is drained or set aside take ranks again. No running ranks move.
+
+    Without SPEC it covers every deployment here that lists HOST.
+    """
+    found = maintenance.listings(host, spec, _warn)
+    for each in found:
+        _warn(operate.resume(each.daemon, each.host))
+    _report_on_host(found, "may take ranks again.", as_json)
 
 
 @click.group()
@@ -123,7 +124,7 @@ def list_gpus(spec: daemons.Deployment, as_json: bool) -> None:
     """Show the GPUs in quarantine, on all hosts."""
     status = daemons.connect(spec).status
     gpus = operate.quarantined(status)
-    absent = [member.host for member in status.members if member.role == "absent"]
+    absent = [member.host for member in status.members if not member.answers]
     if as_json:
         output.print_json({"quarantine": _gpu_fields(gpus), "absent": absent})
         return
@@ -182,6 +183,16 @@ def _report(daemon: daemons.Daemon, sentence: str, as_json: bool) -> None:
         output.print_json(daemon.client.status())
     else:
         output.say(sentence)
+
+
+def _report_on_host(found: list[maintenance.Listing], predicate: str, as_json: bool) -> None:
+    if len(found) == 1:
+        _report(found[0].daemon, f"{found[0].host} {predicate}", as_json)
+    elif as_json:
+        every = [each.daemon.client.status() for each in found]
+        output.print_json(msgspec.to_builtins(daemons.most_urgent(every)) | {"deployments": every})
+    else:
+        output.print_lines([f"{each.name}: {each.host} {predicate}" for each in found])
 
 
 def _gpu_fields(gpus: operate.QuarantinedGpus) -> list[dict[str, object]]:

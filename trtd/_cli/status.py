@@ -141,8 +141,10 @@ def _gpus(member: MemberView) -> str:
     used = [gpu.index for gpu in member.gpus]
     free = [index for index in member.offered_gpus if index not in used]
     quarantined = [gpu.index for gpu in member.quarantine]
+    taken = (list(member.taken_gpus), "held by another deployment")
+    states = ((free, "free"), taken, (quarantined, "quarantined"))
     phrases = [output.numbered("GPU", used)] if used else []
-    for indices, state in ((free, "free"), (quarantined, "quarantined")):
+    for indices, state in states:
         if indices:
             verb = "is" if len(indices) == 1 else "are"
             phrases.append(f"{output.numbered('GPU', indices)} {verb} {state}")

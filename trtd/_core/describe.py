@@ -1,6 +1,6 @@
 """A daemon's state as a view, with one sentence on what it is doing or waiting for."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 
 import msgspec
 
@@ -13,7 +13,7 @@ from trtd._core.head.state import Gathering, Head, avoided, grant_statuses
 from trtd._core.incidents import Incident
 from trtd._core.member.state import Member
 from trtd._core.messages import MemberReport, Outcome
-from trtd._core.persistent_state import ReloadRecord
+from trtd._core.persistent_state import PersistentState, ReloadRecord
 from trtd._core.targets import ModelSource, Target
 from trtd._core.view import (
     Endpoints,
@@ -36,12 +36,13 @@ from trtd._spec.hostlist import fold
 from trtd._words import count, printable
 
 
-def describe(head: Head, config: Config, reloads: tuple[ReloadRecord, ...], now: float) -> View:
+def describe(head: Head, config: Config, persistent: PersistentState, now: float) -> View:
     """Return the deployment's status as its head knows it."""
     answering = head.membership.answering(config, now)
     gang, last, target = head.gang, head.incident, head.membership.target
     placements = {placement.host: placement for placement in gang.layout.placements} if gang else {}
     pids = {rank: pid for each in grant_statuses(head).values() for rank, pid in each.pids}
+    off = head.membership.switched_off(config, persistent.drained_hosts, now) - placements.keys()
 
     planning = head.plan.findings
     prospects = head.membership.prospects(config, now)
@@ -59,7 +60,11 @@ def describe(head: Head, config: Config, reloads: tuple[ReloadRecord, ...], now:
     if gang and isinstance(head.phase, head_state.Loading | head_state.Serving):
         unfit = spares.unfit(gang.layout, answering, head.membership.constraints(config))
     no_spares = {*unfit, *(each.host for each in aside)}
-    others = (*of_hosts(head, config, answering, now), *map(suspects.finding, aside), *merge(unfit))
+    others = (
+        *of_hosts(head, config, answering, off, now),
+        *map(suspects.finding, aside),
+        *merge(unfit),
+    )
     retry_at = head.phase.retry_at if isinstance(head.phase, Gathering) else None
     source = target.launch_config.source if target else None
     if head.outcome:
@@ -87,7 +92,9 @@ def describe(head: Head, config: Config, reloads: tuple[ReloadRecord, ...], now:
             for rank in placement.ranks
         ),
         members=tuple(
-            _member(
+            MemberView(host=host, role="drained")
+            if host in off
+            else _member(
                 host, config, answering.get(host), placements, can_take_over=host not in no_spares
             )
             for host in config.hosts
@@ -98,16 +105,24 @@ def describe(head: Head, config: Config, reloads: tuple[ReloadRecord, ...], now:
         last_incident=incident_view(last),
         failures=last.streak if last and not last.settled else 0,
         retry_at=None if retry_at is None else round(retry_at + config.epoch, 1),
-        last_reload=reload_view(reloads),
+        last_reload=reload_view(persistent.reloads),
     )
 
 
 def of_hosts(
-    head: Head, config: Config, answering: Mapping[str, MemberReport], now: float
+    head: Head,
+    config: Config,
+    answering: Mapping[str, MemberReport],
+    off: Collection[str],
+    now: float,
 ) -> tuple[Finding, ...]:
-    """Return the findings about absent hosts, and those that the members report of themselves."""
+    """Return the findings about absent hosts, and those that the members report of themselves.
+
+    The hosts in `off` are drained, so their absence is only a note.
+    """
     own = merge({host: _own_findings(report) for host, report in answering.items()})
-    return *head.membership.absences(config, now), *own, *_other_releases(answering)
+    own += merge({host: [_SWITCHED_OFF] for host in config.hosts if host in off})
+    return *head.membership.absences(config, now, off), *own, *_other_releases(answering)
 
 
 def origin(source: ModelSource) -> str:
@@ -244,6 +259,8 @@ def member_view(
     if report is None:
         return member
     offered = report.inventory.free_gpus if report.inventory else ()
+    every = report.inventory.gpus if report.inventory else ()
+    taken = (gpu for gpu in every if gpu.taken and all(gpu.id != own.id for own in gpus))
     return msgspec.structs.replace(
         member,
         role="waiting" if role == "spare" and not (can_take_over and offered) else role,
@@ -251,6 +268,7 @@ def member_view(
         supervisor_pid=report.supervisor_pid,
         version=_version(report),
         offered_gpus=tuple(gpu.index for gpu in offered),
+        taken_gpus=tuple(gpu.index for gpu in taken),
         gpu_name=", ".join(dict.fromkeys(gpu.name for gpu in offered)),
         quarantine=report.quarantine,
     )
@@ -351,4 +369,9 @@ _DRAINED = Finding(
     severity="note",
     message="This host is drained, and takes no ranks.",
     remedy="When its maintenance is over, run `trtctl resume` for it.",
+)
+_SWITCHED_OFF = msgspec.structs.replace(
+    _DRAINED,
+    message="This host is drained, and its trtd does not answer.",
+    remedy="When its maintenance is over and its trtd runs, run `trtctl resume` for it.",
 )

@@ -11,7 +11,7 @@ from trtd._core.head import leader
 from trtd._core.head.state import Head, Leading
 from trtd._core.member.state import Member
 from trtd._core.messages import MemberReport
-from trtd._core.persistent_state import ReloadRecord
+from trtd._core.persistent_state import PersistentState
 from trtd._core.replicas import rollout
 from trtd._core.replicas.copies import ObservedCopy, Stage
 from trtd._core.replicas.rollout import Goal
@@ -50,7 +50,7 @@ _OF_THE_DEPLOYMENT = (Cause.HOST_ABSENT, Cause.GPU_QUARANTINED, Cause.HOST_SET_A
 
 
 def of_leader(
-    head: Head, phase: Leading, config: Config, reloads: tuple[ReloadRecord, ...], now: float
+    head: Head, phase: Leading, config: Config, persistent: PersistentState, now: float
 ) -> View:
     """Return the deployment's status as its leader knows it."""
     goal, answering = leader.goal_of(head, config, now), head.membership.answering(config, now)
@@ -62,11 +62,12 @@ def of_leader(
     of_copies = [
         f for each in copies if each.view and not each.is_retiring for f in each.view.findings
     ]
+    off = head.membership.switched_off(config, persistent.drained_hosts, now)
     progress = _rollout(goal, phase, copies)
     findings = by_importance(
         [
             *describe.of_reload(goal.target),
-            *describe.of_hosts(head, config, answering, now),
+            *describe.of_hosts(head, config, answering, off, now),
             *(suspects.finding(each.set_aside) for each in answering.values() if each.set_aside),
             *_of_the_pool(phase, copies, answering, goal),
             *(each for each in of_copies if each.cause not in _OF_THE_DEPLOYMENT),
@@ -90,12 +91,15 @@ def of_leader(
         revision=launch_config.revision if launch_config else None,
         repository=describe.origin(launch_config.source) if launch_config else None,
         ranks=first.ranks,
-        members=tuple(_members(head, config, answering, copies)),
+        members=tuple(
+            MemberView(host=each.host, role="drained") if each.host in off else each
+            for each in _members(head, config, answering, copies)
+        ),
         findings=findings,
         last_incident=max(incidents, key=lambda each: each.at, default=None),
         failures=first.failures,
         retry_at=first.retry_at,
-        last_reload=describe.reload_view(reloads),
+        last_reload=describe.reload_view(persistent.reloads),
         replicas=tuple(replicas),
         wanted_replicas=goal.replicas,
         ready_replicas=_ready(replicas),

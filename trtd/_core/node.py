@@ -523,15 +523,15 @@ class _Transition:
 
     def _view_of(self, head: Head, *, is_news: bool) -> View:
         """Describe the deployment. A successor keeps the old view until the members report."""
-        old, reloads = self.node.view, self.node.member.persistent.reloads
+        old, persistent = self.node.view, self.node.member.persistent
         if isinstance(head.phase, Leading):
-            return describe_replicas.of_leader(head, head.phase, self.config, reloads, self.now)
+            return describe_replicas.of_leader(head, head.phase, self.config, persistent, self.now)
         if old and self.now < self.node.keeps_view_until:
             present = (each.host for each in old.members if each.pid)
             if not is_news and not all(map(head.membership.has_heard, present)):
                 return old
             self.node = replace(self.node, keeps_view_until=self.now)
-        return describe(head, self.config, reloads, self.now)
+        return describe(head, self.config, persistent, self.now)
 
     def _update_member(self, result: member_state.Result) -> None:
         before = member_state.report(self.node.member, self.config)

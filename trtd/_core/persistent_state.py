@@ -50,6 +50,7 @@ class PersistentState:
     incident: Incident | None = None  # the newest
     quarantine: tuple[Quarantined, ...] = ()
     drained: bool = False
+    drained_hosts: tuple[str, ...] = ()  # by the last view, since they may be off for a new head
     served: tuple[LaunchConfig, ...] = ()  # what `trtctl rollback` can go back to, the newest last
     rolled_back: Target | None = None  # the target, while it keeps a rejected revision from serving
     newest_target: TargetVersion = (

@@ -63,8 +63,14 @@ class MemberView(msgspec.Struct, frozen=True, kw_only=True):
     version: str | None = None  # of the trtd that the daemon runs
     gpus: tuple[GpuView, ...] = ()  # in use by this deployment
     offered_gpus: tuple[int, ...] = ()  # indices of all usable GPUs, including those in use
+    taken_gpus: tuple[int, ...] = ()  # indices of those that other deployments hold
     gpu_name: str = ""
     quarantine: tuple[Quarantined, ...] = ()
+
+    @property
+    def answers(self) -> bool:
+        """Whether its daemon is there. A drained host keeps its role while it is switched off."""
+        return self.role != "absent" and (self.role != "drained" or self.pid is not None)
 
 
 class IncidentView(msgspec.Struct, frozen=True, kw_only=True):

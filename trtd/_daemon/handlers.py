@@ -18,6 +18,7 @@ from trtd._daemon.launch_check import LaunchCheck
 from trtd._daemon.reload import Reloader
 from trtd._daemon.shell import Shell
 from trtd._findings import TrtdError, refusal
+from trtd._host import folders
 from trtd._runtime import logs
 from trtd._runtime.launch import Launch
 from trtd._spec.secrets import read_env_file
@@ -124,6 +125,8 @@ class RequestHandlers:
                 return node.could_do_without(shell.node, host)
             case protocol.GetInventory():
                 return await shell.inventory()
+            case protocol.CountDeployments():
+                return await in_thread(lambda: folders.count_members(shell.host))
             case protocol.HasRanks():
                 return shell.launch is not None
 

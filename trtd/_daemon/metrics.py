@@ -67,6 +67,8 @@ class Metrics(Collector):
         roles["absent"] += len(self._shell.spec.hosts) - len(seen.members)
         members: Samples = {(role,): float(roles[role]) for role in typing.get_args(view.Role)}
         yield self._gauge("members", "Hosts in each role.", members, "role")
+        drained: Samples = {(each.host,): 1 for each in seen.members if each.role == "drained"}
+        yield self._gauge("host_drained", "1 for each drained host.", drained, "host")
         findings = collections.Counter((each.cause, str(each.severity)) for each in seen.findings)
         counts: Samples = {(cause, severity): n for (cause, severity), n in findings.items()}
         yield self._gauge("findings", "Findings in the status.", counts, "cause", "severity")
@@ -87,6 +89,7 @@ class Metrics(Collector):
 
     def _of_host(self) -> Iterator[Metric]:
         member, launch = self._shell.node.member, self._shell.launch
+        yield self._gauge("host", "This member's name.", {(self._shell.host,): 1}, "host")
         seconds = launch.probe_latency if launch else None
         latency: Samples = {} if seconds is None else {(): seconds}
         yield self._gauge("probe_latency_seconds", "The last probe's time to its token.", latency)

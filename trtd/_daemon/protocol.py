@@ -49,6 +49,10 @@ class HasRanks(msgspec.Struct, frozen=True, tag="has-ranks"):
     """Answered by whether this host runs processes of a generation."""
 
 
+class CountDeployments(msgspec.Struct, frozen=True, tag="count-deployments"):
+    """Answered by how many deployments have a daemon on this host."""
+
+
 class GetLog(msgspec.Struct, frozen=True, kw_only=True, tag="log"):
     """Answered by the LogPart that starts at `offset`."""
 
@@ -166,7 +170,7 @@ class KillRank(msgspec.Struct, frozen=True, tag="kill-rank"):
 
 
 # For any local user.
-OpenRequest = GetStatus | GetIncidents | GetInventory | CanDoWithout | HasRanks
+OpenRequest = GetStatus | GetIncidents | GetInventory | CanDoWithout | HasRanks | CountDeployments
 Change = Restart | Retry | SetDrained | ProposeDrain | ClearSetAside | ClearQuarantine
 OfReload = (
     StartReload

@@ -3,6 +3,7 @@
 import contextlib
 import glob
 import os
+import socket
 import stat
 from pathlib import Path
 
@@ -50,6 +51,11 @@ def find_sockets(pattern: str) -> list[Path]:
     return [*of_units, *matches(_SHARED_TEMPORARY, f"trtd-[0-9]*/{pattern}")]
 
 
+def count_members(host: str) -> int:
+    """Return how many deployments have a member for that host on this machine. It blocks."""
+    return sum(map(_is_listened_on, find_sockets(socket_pattern(None, None, host))))
+
+
 def matches(folder: Path, pattern: str) -> list[Path]:
     """Return the paths that match. Unlike Path.glob, it takes a closed folder for an empty one."""
     return [folder / name for name in sorted(glob.glob(pattern, root_dir=folder))]
@@ -91,6 +97,12 @@ def deployment_key(spec_path: Path) -> str:
     if is_for_a_unit(spec_path):
         return spec_path.stem
     return f"{spec_path.stem}-{short_hash(spec_path)}"
+
+
+def _is_listened_on(path: Path) -> bool:
+    with socket.socket(socket.AF_UNIX) as client:
+        client.setblocking(False)
+        return client.connect_ex(str(path)) == 0
 
 
 def _state_home() -> Path:

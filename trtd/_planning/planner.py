@@ -79,7 +79,7 @@ def plan(inventories: Mapping[str, Inventory], constraints: PlacementConstraints
 
     if largest_first:
         findings += _differences(largest_first[0][1], groups.values())
-    findings += _taken_gpus(inventories)
+    findings += taken_gpus(inventories)
     of_placements = (f for failure in failures for each in failure.findings.values() for f in each)
     may_change = (
         errors(findings)
@@ -226,7 +226,8 @@ def _differences(
             )
 
 
-def _taken_gpus(inventories: Mapping[str, Inventory]) -> tuple[Finding, ...]:
+def taken_gpus(inventories: Mapping[str, Inventory]) -> tuple[Finding, ...]:
+    """Return an error for the hosts on which something else of trtd's holds GPUs."""
     findings = {}
     for host, inventory in inventories.items():
         if tested := [gpu.index for gpu in inventory.gpus if gpu.tested]:
@@ -242,7 +243,7 @@ def _taken_gpus(inventories: Mapping[str, Inventory]) -> tuple[Finding, ...]:
                 "`trtctl status` on the host lists its deployments.",
             )
             findings[host] = [finding]
-    return _merged_by_origin(findings, inventories)
+    return merge(findings)
 
 
 def _at_most_warning(finding: Finding) -> Finding:

@@ -1,6 +1,6 @@
 """What a head has heard of each host, and why some are absent."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 
 import msgspec
@@ -123,10 +123,23 @@ class Membership:
     def highest_generation(self) -> int:
         return max((each.report.highest_generation for each in self.heard.values()), default=0)
 
-    def absences(self, config: Config, now: float) -> tuple[Finding, ...]:
+    def switched_off(self, config: Config, remembered: Collection[str], now: float) -> set[str]:
+        """Return the drained hosts that are not present.
+
+        `remembered` are the hosts that were drained under an earlier head. It counts only for
+        those that this head has never heard.
+        """
+        answering = self.answering(config, now)
+        drained = {host for host in remembered if host not in self.heard}
+        drained |= {host for host, each in self.heard.items() if each.report.drained}
+        return {host for host in config.hosts if host in drained and host not in answering}
+
+    def absences(
+        self, config: Config, now: float, excused: Collection[str] = ()
+    ) -> tuple[Finding, ...]:
         """Return a finding for each host that is not present, with the reason if it is known."""
         answering = self.answering(config, now)
-        absent = (host for host in config.hosts if host not in answering)
+        absent = (host for host in config.hosts if host not in answering and host not in excused)
         usual = _ABSENT_IN_A_JOB if config.gives_up else _ABSENT
         return merge({host: [self.troubles.get(host) or usual] for host in absent})
 

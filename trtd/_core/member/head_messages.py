@@ -44,6 +44,7 @@ def on_heartbeat(
     if beat.view:
         has_served = member.has_served or beat.view.state == "serving"
         member = replace(member, view=beat.view, view_id=beat.view_id, has_served=has_served)
+        member = state.with_drained_hosts(member, beat.view)
     if beat.outcome:
         return state.release(state.leaving(member, beat.outcome, now))
     if beat.copy_orders:

@@ -140,6 +140,14 @@ def with_target(member: Member, target: Target) -> Member:
     return replace(member, target=target, persistent=persistent)
 
 
+def with_drained_hosts(member: Member, view: View) -> Member:
+    """Store which hosts the head shows as drained, in case this member is the next head."""
+    hosts = tuple(each.host for each in view.members if each.role == "drained")
+    if hosts == member.persistent.drained_hosts:
+        return member
+    return member.persisting(replace(member.persistent, drained_hosts=hosts))
+
+
 def without_outdated_target(member: Member, newest: targets.TargetVersion) -> Member:
     """Forget a stored rollback that a reload has ended while this member was down."""
     if member.target is None or targets.unless_outdated(member.target, newest):

@@ -12,7 +12,7 @@ from trtd._planning.checks import budget
 from trtd._planning.checks.waiver import waiving_warnings
 from trtd._planning.inventory import Gpu, Inventory
 from trtd._planning.layout import Layout
-from trtd._planning.planner import merge, plan
+from trtd._planning.planner import merge, plan, taken_gpus
 from trtd._spec.hostlist import fold
 from trtd._spec.schema import Spec
 
@@ -43,10 +43,12 @@ def check_hosts(
     offline: Collection[Finding],
     constraints: PlacementConstraints,
     drained: Collection[str] = (),
+    taken: Mapping[str, Collection[int]] | None = None,
 ) -> Preflight:
     """Check the inventories that were `seen`, as if the deployment were to launch now.
 
     A host that was not seen is assumed to be like one that was, and that never causes an error.
+    Other deployments hold only those of its GPUs whose indices are in `taken`.
     `offline` are the findings of the spec and the model alone, which are not repeated.
     """
     seen = {host: _without(offline, each) for host, each in seen.items() if host not in drained}
@@ -54,14 +56,19 @@ def check_hosts(
         return Preflight()
     like = max(seen, key=lambda host: (not errors(seen[host].findings), len(seen[host].free_gpus)))
     hosts = [host for host in spec.hosts if host not in drained]
-    inventories = {host: seen.get(host) or _assumed(spec, host, like, seen[like]) for host in hosts}
+    inventories = {
+        host: seen.get(host) or _assumed(spec, host, like, seen[like], (taken or {}).get(host, ()))
+        for host in hosts
+    }
 
     if len(spec.hosts) == 1:
         # The only host is the head, so its ports are checked even if there is no plan.
         constraints = PlacementConstraints(hosts[0], constraints.ranks_per_host)
     actual = plan(inventories, constraints)
     layout, findings = actual.layout, list(actual.findings)
-    if layout is None:
+    if layout:
+        findings += map(_as_avoided, taken_gpus(inventories))
+    else:
         # A host that is kept out hides what else would be wrong with it, and makes GPUs look few.
         fixed = plan({host: _as_if_fixed(each) for host, each in inventories.items()}, constraints)
         reported = {each.message for each in fixed.findings}
@@ -97,15 +104,28 @@ def _without(reported: Collection[Finding], inventory: Inventory) -> Inventory:
     )
 
 
-def _assumed(spec: Spec, host: str, like: str, inventory: Inventory) -> Inventory:
+def _assumed(
+    spec: Spec, host: str, like: str, inventory: Inventory, taken: Collection[int]
+) -> Inventory:
     settings, other, gpus = spec.hosts[host], spec.hosts[like], inventory.gpus
     if (settings.gpus, settings.declared_gpus) != (other.gpus, other.declared_gpus):
         named = settings.declared_gpus if settings.gpus is None else settings.gpus
         number = len(gpus if named is None else named)
         gpus = tuple(Gpu(id=str(index), index=index) for index in range(number))
+    gpus = tuple(
+        msgspec.structs.replace(
+            gpu, taken=gpu.index in taken, tested=False, held=0 if gpu.taken else gpu.held
+        )
+        for gpu in gpus
+    )
     return msgspec.structs.replace(
         inventory, gpus=gpus, slots=settings.slots, head_findings=(), assumed_like=like
     )
+
+
+def _as_avoided(taken: Finding) -> Finding:
+    remedy = "Nothing needs doing: the other GPUs are enough."
+    return msgspec.structs.replace(taken, severity="note", remedy=remedy)
 
 
 def _as_if_fixed(inventory: Inventory, waived: tuple[str, ...] = ()) -> Inventory:

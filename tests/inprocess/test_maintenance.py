@@ -1,0 +1,116 @@
+"""Maintenance of a host that several deployments list, and the GPUs that they hold."""
+
+import collections
+import importlib.util
+import json
+
+import pytest
+
+from tests.cluster.loopback import causes, metrics, roles
+from tests.cluster.test_check import check
+from tests.inprocess.deployment import CURRENT
+from trtd._host import locks
+
+A, B, C, D = (f"127.0.0.{number}" for number in range(2, 6))
+
+
+@pytest.fixture(autouse=True)
+def own_locks(monkeypatch):
+    """Give each daemon its own reserved locks, as if it had a process of its own."""
+
+    def new_module():
+        module = importlib.util.module_from_spec(locks.__spec__)
+        locks.__spec__.loader.exec_module(module)
+        return module
+
+    def for_current_daemon(name):
+        def call(*arguments, **options):
+            for daemon in [each for each in list(modules) if each and each.poll() is not None]:
+                modules[daemon]._reserved.clear()
+            return getattr(modules[CURRENT.get()], name)(*arguments, **options)
+
+        return call
+
+    modules = collections.defaultdict(new_module)
+    for name in ("reserve", "borrow", "release", "is_held"):
+        monkeypatch.setattr(locks, name, for_current_daemon(name))
+    yield
+    for module in modules.values():
+        module._reserved.clear()
+
+
+@pytest.fixture
+def pair(deploy):
+    """`pair(size, gpus)` gives two deployments of one rank on the same GPUs. The first serves."""
+
+    def pair(size, gpus):
+        names = [f"shared{number}" for number in range(gpus)]
+        first = deploy(ranks=1, size=size, declared_gpus=names)
+        other = deploy(ranks=1, size=size, declared_gpus=names, name="other")
+        first.start().serving()
+        return first, other
+
+    return pair
+
+
+def test_one_drain_moves_every_deployment_and_outlasts_the_host_and_the_head(pair):
+    first, other = pair(4, 1)
+    assert other.start().serving()["head"] == B
+    first.until(lambda status: roles(status)[B] == "waiting", "the next survey of that host")
+
+    # The other has no ranks there, and would be the first to take the GPU that comes free.
+    assert first.trtctl("drain", A).count(f"{A} is drained") == 2
+    assert first.serving(after=1)["head"] == C
+    other.trtctl("restart", other.spec)
+    assert [roles(each.status())[A] for each in (first, other)] == ["drained"] * 2
+
+    def is_off(status):
+        return status["members"][0]["pid"] is None
+
+    first.stop(A)
+    first.until(is_off, "the host to be missed")
+    first.stop(C)
+    status = first.serving(after=2)
+    assert (status["head"], roles(status)[A], is_off(status)) == (D, "drained", True)
+    assert [each["where"] for each in status["findings"] if each["cause"] == "host-absent"] == [C]
+    assert metrics(first, D)["trtd_host_drained", A] == 1
+    first.start(C)
+    first.until(lambda status: "host-absent" not in causes(status), "the other host's return")
+    assert [each for each in check(first)[1] if each[1] != "note"] == []
+    first.trtctl("drain", A)
+
+    first.start(A)
+    first.until(lambda status: not is_off(status), "its return")
+    assert len(json.loads(first.trtctl("resume", A, "--json"))["deployments"]) == 2
+    for each in (first, other):
+        each.until(lambda status: roles(status)[A] == "spare", "it to be a spare")
+    assert "not among the hosts" in first.attempt("drain", "elsewhere").stderr
+
+
+def test_two_deployments_that_count_on_one_spare_both_go_on_serving(deploy):
+    tables = f'[host."{B}"]\ngpus = [0]\n'
+    keys = {"ranks": 1, "size": 2, "declared_gpus": ["shared0", "shared1"], "tables": tables}
+    first, other = deploy(**keys), deploy(name="other", **keys)
+    assert [each.start().serving()["head"] for each in (first, other)] == [A, A]
+
+    done = first.attempt("drain", A)
+    assert (done.returncode, "no-spare" in done.stderr) == (1, True)
+    assert "other: " in done.stderr
+    assert "demo has moved off it already" in done.stderr
+    assert (first.serving(after=1)["head"], other.serving()["generation"]) == (B, 1)
+
+
+def test_check_plan_and_status_know_the_gpus_that_another_deployment_holds(pair):
+    first, other = pair(2, 1)
+    planned = json.loads(other.trtctl("plan", other.spec, "--json"))
+    assert (planned["head"], planned["spares"]) == (B, [])
+    for host in (A, B):
+        code, findings = check(other, "--host", host)[:2]
+        assert (code, ("gpu-taken", "note", A) in findings) == (0, True)
+
+    status = other.start().serving()
+    assert (roles(status), status["members"][0]["taken_gpus"]) == ({A: "waiting", B: "head"}, [0])
+    assert "GPU 0 is held by another deployment" in other.trtctl("status", other.spec)
+    done = first.attempt("drain", A)
+    assert (done.returncode, "Nothing has changed" in done.stderr) == (1, True)
+    assert "drained" not in roles(other.status()).values()
