@@ -27,8 +27,8 @@ def attempt(seed, hosts=None):
     world = _world(seed, hosts)
     story = _Story(world)
     try:
-        stories = [story.wild, story.deliberate, story.harmless, story.reloading]
-        world.clock.random.choices(stories, [6, 1, 1, 1])[0]()
+        stories = [story.wild, story.deliberate, story.harmless, story.reloading, story.restarts]
+        world.clock.random.choices(stories, [6, 1, 1, 1, 2])[0]()
     except Exception as error:  # noqa: BLE001 - a crash of the state machines has a seed too
         lines = world.clock.trace[-_TRACE_LINES:]
         if not isinstance(error, BrokenRuleError):
@@ -62,6 +62,8 @@ class _Story:
 
     def wild(self):
         world = self.world
+        for host in world.hosts.values() if self.clock.chance(0.3) else ():
+            host.is_older = self.clock.chance(0.5)
         self._boot()
         faults = [*self._orders(), *self._harms()]
         self._spell(self.random.sample(faults, self.random.randint(2, len(faults))))
@@ -98,6 +100,60 @@ class _Story:
             world.run(3)
         require(world.serve() is job, "What is harmless restarts nothing, but did.")
         require(not world.incidents, "What is harmless is no incident, but was.")
+
+    def restarts(self):
+        """Daemons restart under their ranks, in a first load and in an operator's change."""
+        world, draw = self.world, self.random
+        if self.clock.chance(0.3):
+            world.hosts[draw.choice(world.names)].is_older = True
+        world.start()
+        self._restart_daemons()
+        world.serve()
+        world.run(3)
+        job, leads = world.serve(), self._elections()
+        self._restart_daemons()
+        require(world.serve() is job, "A daemon's restart ends no generation, but did.")
+        if not any(host.is_older for host in world.hosts.values()):
+            require(self._elections() == leads, "A daemon's restart holds no election, but did.")
+
+        revision = draw.choice(["first", "second"])
+        if revision == "first":
+            world.tell(job.generation.head, events.RestartAsked())
+        else:
+            world.reload(revision)
+        self._restart_daemons()
+        world.until(lambda: world.agreed() not in (None, job), rule="A change goes on to its end")
+        self._stays(job := world.agreed())
+        loads = [each.generation.number for each in world.launched if each.has_begun_to_load]
+        require(len(loads) == 2, f"A daemon's restart ends no generation, but {loads} loaded.")
+        require(not world.incidents, "A daemon's restart is no incident, but was.")
+        require(
+            job.layout.revision == revision, "A daemon's restart keeps the target, but did not."
+        )
+        for daemon in world.daemons if revision == "second" else ():
+            results = [each.result for each in daemon.node.member.persistent.reloads]
+            require(results == ["switched"], f"A reload is recorded, but {results} was.")
+
+    def _restart_daemons(self):
+        world = self.world
+        able = [name for name, host in world.hosts.items() if not host.is_older]
+        is_mixed = len(able) < len(world.names)
+        for _ in range(self.random.randint(1, 4)) if able else ():
+            self._until_turning_point()
+            names = able if self.clock.chance(0.2) else [self.random.choice(able)]
+            way = self.random.choice([{}, {"in_a_step": True}, {"announced": True}])
+            longest = 12.0 if "announced" in way and not is_mixed else 3.0
+            for name in names:
+                away = self.random.uniform(0.05, self.random.choice([1.0, longest]))
+                world.restart_daemon(name, away=away, **way)
+            world.run(0.6)
+            for daemon in world.daemons:
+                daemon.last_act = None
+            world.until(lambda: len(world.daemons) == len(world.names))
+            world.run(0.7)  # or two absences in a row could look like one that is too long
+
+    def _elections(self):
+        return sum(line.endswith("> leads") for line in self.clock.trace)
 
     def reloading(self):
         """Settings change under a serving gang, and their commit meets faults. Nobody helps."""
@@ -200,8 +256,12 @@ class _Story:
         spares = len(world.names) - world.shape.pp
         others = [name for name in world.names if name != world.constraints.head]
         unmended = self.random.sample(others, self.random.randint(0, min(spares, len(others))))
+        for daemon in world.daemons:
+            daemon.last_act = None
         for name, host in world.hosts.items():
             world.thaw(name)
+            if host.legacy:
+                world.start(name)
             host.fails_loads, host.memory_lag = False, 0.0
             if name not in unmended:
                 host.stuck, host.revision, host.kept_revisions = False, "first", _REVISIONS
@@ -264,6 +324,7 @@ class _Story:
             *(self._kill_rank, self._hang, self._break_probe, self._crash_loop, self._fail_gpu),
             *(self._condition, self._new_revision, self._slow_down, self._late_event),
             *(self._bad_reload, self._spoil_host, self._hold_memory, self._change_settings),
+            *(self._restart_daemon, self._restart_daemon, self._lose_checkpoint),
         ]
 
     def _host(self):
@@ -308,6 +369,18 @@ class _Story:
 
     def _kill(self):
         self._end(self.world.kill)
+
+    def _restart_daemon(self):
+        """It may stay away for longer than its lease."""
+        way = self.random.choice([{}, {"in_a_step": True}, {"announced": True}])
+        away = self.random.uniform(0, self.random.choice([0.5, 3, 10, 30]))
+        self.world.restart_daemon(self._host(), away=away, **way)
+
+    def _lose_checkpoint(self):
+        """Its successor is of a release that cannot read it, and so ends the ranks."""
+        name = self._host()
+        self.world.restart_daemon(name, away=None)
+        self._later(self.world.start_anew, name)
 
     def _cut_power(self):
         self._end(self.world.cut_power)

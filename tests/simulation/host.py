@@ -1,13 +1,17 @@
 """A simulated host, and its daemon: the real state machines in a stand-in for the shell."""
 
 import time
+from dataclasses import dataclass
 
 import msgspec
 
 from tests.simulation.job import Launch, finding
 from tests.simulation.reloader import Reloader, Settings
 from trtd._core import actions, events, incidents, node
-from trtd._core.config import HEARTBEAT, Config
+from trtd._core.checkpoint import resuming, saving
+from trtd._core.checkpoint.format import Checkpoint
+from trtd._core.config import HEARTBEAT, RESTART_PATIENCE, Config
+from trtd._core.incidents import Weight
 from trtd._core.messages import ClusterIdentity
 from trtd._core.persistent_state import PersistentState
 from trtd._core.targets import LaunchConfig
@@ -18,6 +22,16 @@ from trtd._planning.names import short_hash
 LONGEST_WRITE = 0.3
 _UNIX_TIME = 1.8e9
 _ROUTINE = (events.Tick, events.Received, events.ProgressSeen, events.LinkChanged, events.Surveyed)
+
+
+@dataclass(frozen=True)
+class Legacy:
+    """What a daemon has left in its supervisor's care."""
+
+    checkpoint: bytes
+    settings: Settings
+    staged: dict
+    origin: float  # of the host's monotonic clock
 
 
 class Host:
@@ -38,7 +52,9 @@ class Host:
         self.memory_free_at = 0.0
         self.reserved = ()  # the GPUs that its daemon keeps other deployments off
         self.skew = 0.0  # of its wall clock
+        self.is_older = False  # its release has no supervisor, and ignores what it does not know
         self.daemon = None
+        self.legacy = None  # while its supervisor has no daemon
         self.launch = None
         self.outcome = None  # of its last daemon
         self.saved = PersistentState()
@@ -72,11 +88,25 @@ class Host:
             findings=tuple(filter(None, [self.refusal, self.condition, gone])),
         )
 
+    def lose_daemon(self):
+        """Its supervisor stays, and so do its ranks until their lease runs out."""
+        daemon = self.daemon
+        if self.is_older:
+            self.end_daemon(quietly=False)
+            return
+        daemon.alive = False
+        self._world.referee.on_death(daemon)
+        self.daemon, self.legacy, self.reserved = None, daemon.legacy(), ()
+        if self.launch:
+            extra = RESTART_PATIENCE if daemon.has_announced else 0
+            self.launch.detach(lease=0.9 * self._world.timeouts.host + extra)
+
     def end_daemon(self, *, quietly):
-        """Its ranks end with it. A power cut ends them quietly, with no word to their peers."""
+        """Its supervisor and its ranks end too. A power cut ends them with no word to anyone."""
         if self.daemon:
             self.daemon.alive = False
             self._world.referee.on_death(self.daemon)
+        self.legacy = None
         if launch := self.launch:
             launch.over = launch.job.broken = True
             if not quietly:
@@ -101,13 +131,46 @@ class Daemon:
         self._origin = self._clock.random.uniform(0, 1e5)  # of its monotonic clock
         self._backlog = []
         self._summary = None
-        self.settings = host.settings
-        self.key = host.settings.key
-        self.reloader = Reloader(world, self)
-        config = self.config_for(self.settings)
-        self.node = node.start(config.at(host.unix_time, self._now), host.saved, self._now)
+        self.has_announced = False
+        self.last_act = None  # is called in place of the rest of its next step with actions
+        legacy, host.legacy = host.legacy, None
+        self.is_successor = legacy is not None
+        self.settings = legacy.settings if legacy else host.settings
+        self.key = self.settings.key
+        self.reloader = Reloader(world, self, legacy.staged if legacy else {})
+        if legacy:
+            saved = msgspec.json.decode(legacy.checkpoint, type=Checkpoint)
+            self.incarnation, self._origin = saved.incarnation, legacy.origin
+        config = self.config_for(self.settings).at(host.unix_time, self._now)
+        if legacy:
+            staged = {ticket: self.config_for(new) for ticket, (new, _) in legacy.staged.items()}
+            self.node = resuming.resume(saved, config, staged, self._now)
+        else:
+            self.node = node.start(config, host.saved, self._now)
+        self.checkpoint = saving.checkpoint(self.node)
+        self.checkpoints_written = 1
         self._remember(self.node.member.persistent)
         self._clock.after(0, self._tick)
+
+    def legacy(self):
+        written = msgspec.json.encode(self.checkpoint)
+        return Legacy(written, self.settings, dict(self.reloader.staged), self._origin)
+
+    def resume(self):
+        """Attach to the ranks, and do what the daemon before may have left undone."""
+        host, grant = self.host, self.node.member.grant
+        if grant and grant.stage == "preparing":
+            self.surveyed_revision = grant.layout.revision
+            if host.launch:
+                host.launch.over, host.launch = True, None
+        if host.launch:
+            host.launch.attach(self)
+        for action in resuming.unfinished(self.node):
+            self._perform(action, is_repeat=True)
+        if host.launch:
+            host.launch.tell_again()
+        elif grant and grant.stage != "releasing":
+            self.emit(events.Faulted(grant.generation, finding("host-lost"), Weight.LOST))
 
     @property
     def _now(self):
@@ -153,6 +216,8 @@ class Daemon:
         if self.frozen:
             self._backlog.append((self.emit, event))
             return
+        if self.host.is_older and isinstance(event, events.Received):
+            event = events.Received(msgspec.structs.replace(event.message, away_for=0.0))
         if not isinstance(event, _ROUTINE):
             self._clock.note(self.name, f"< {_brief(event)}")
         before, started = self.node, time.process_time()
@@ -162,8 +227,20 @@ class Daemon:
         if (view := self.node.view) and view.summary != self._summary:
             self._summary = view.summary
             self._clock.note(self.name, view.summary)
-        for action in todo:
+        self._act(todo)
+
+    def _act(self, todo):
+        """As the shell does: what only changes memory, then the checkpoint, then the rest."""
+        for action in [each for each in todo if isinstance(each, actions.UseStaged)]:
             self._perform(action)
+            todo.remove(action)
+        last, self.checkpoint = self.checkpoint, saving.checkpoint(self.node, self.checkpoint)
+        self.checkpoints_written += self.checkpoint is not last
+        is_cut_short = self.last_act and todo and self.checkpoint is not last
+        for action in todo[: self._clock.random.randrange(len(todo))] if is_cut_short else todo:
+            self._perform(action)
+        if is_cut_short and self.alive:
+            self.last_act()
 
     def _tick(self):
         if self.frozen:
@@ -172,7 +249,7 @@ class Daemon:
             self.emit(events.Tick(self.host.unix_time))
             self._clock.after((HEARTBEAT, HEARTBEAT + 0.005), self._tick)
 
-    def _perform(self, action):
+    def _perform(self, action, *, is_repeat=False):
         world, host = self._world, self.host
         match action:
             case actions.Send(to, message):
@@ -187,11 +264,12 @@ class Daemon:
                 world.referee.on_action(self, action)
                 self.reloader.perform(action)
             case actions.Dial(hosts):
-                self._clock.note(self.name, "> leads" if hosts else "> leads no more")
+                said = "leads on" if is_repeat else "leads" if hosts else "leads no more"
+                self._clock.note(self.name, f"> {said}")
                 world.network.dial(self, hosts)
             case _:
                 self._clock.note(self.name, f"> {_brief(action)}")
-                world.referee.on_action(self, action)
+                world.referee.on_action(self, action, is_repeat=is_repeat)
                 if isinstance(action, actions.Prepare):
                     job = world.job_of(action.generation, action.layout)
                     host.launch = job.launches[self.name] = Launch(world, self, job)
@@ -201,6 +279,8 @@ class Daemon:
                     host.end_daemon(quietly=False)
                 elif host.launch:
                     host.launch.perform(action)
+                elif isinstance(action, actions.Release) and (grant := self.node.member.grant):
+                    self._clock.after(0, self.emit, events.Released(grant.generation))
 
     def _survey(self, target_config):
         host = self.host

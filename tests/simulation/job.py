@@ -53,6 +53,10 @@ class Job:
         stands = self.broken or self.hung or self.frozen_rank is not None or self.probe_error
         return self.loaded and not stands and not self._world.network.parts_ranks(self.hosts)
 
+    @property
+    def has_begun_to_load(self):
+        return len(self._joined) == len(self.hosts)
+
     def launch_of(self, rank):
         return self.launches[
             next(placement.host for placement in self.layout.placements if rank in placement.ranks)
@@ -60,6 +64,8 @@ class Job:
 
     def join(self, host):
         """mpirun starts no rank before all its daemons have called back."""
+        if host in self._joined:
+            return
         self._joined.add(host)
         if len(self._joined) == len(self.hosts) and not self.broken:
             for launch in self.launches.values():
@@ -114,11 +120,12 @@ class Launch:
         self._generation = job.generation
         self._probing = None
         self._untold = []
+        self._kept = []  # what the keeper tells each new daemon
         self._clock.after(daemon.host.prepare_time, self._prepare)
 
     def perform(self, action):
         match action:
-            case actions.StartLauncher():
+            case actions.StartLauncher() if self.job.launched_at is None:
                 self.job.launched_at = self._clock.now
                 self._clock.after(_SOON, self._start_mpirun)
             case actions.RunRemoteCommand():
@@ -135,6 +142,23 @@ class Launch:
                 self.job.abort(self.placement.host)
                 self._clock.after(self._world.model.teardown, self._release)
 
+    def detach(self, lease):
+        self._probing = None
+        self._clock.after(lease, self._expire, self._daemon)
+
+    def attach(self, daemon):
+        self._daemon = daemon
+
+    def tell_again(self):
+        for event in list(self._kept):
+            if not self.over:
+                self._daemon.emit(event)
+
+    def _expire(self, daemon):
+        if self._daemon is daemon and not self.over and not self.releasing:
+            self._clock.note(daemon.name, "! the lease of its ranks runs out")
+            self.perform(actions.Release())
+
     def start_ranks(self):
         for rank in self.placement.ranks:
             self._emit(events.RankStarted(self._generation, rank, 1000 + rank))
@@ -143,6 +167,7 @@ class Launch:
         if not self.releasing:
             event = events.Faulted(self._generation, finding(cause), weight, rank)
             self._untold.append(event)
+            self._kept.append(event)
             self._clock.after(told_after, self._tell, event)
 
     def _tell(self, event):
@@ -152,6 +177,8 @@ class Launch:
 
     def _emit(self, event):
         if not self.releasing and not self.over:
+            if isinstance(event, events.RankStarted | events.RemoteCommandWanted):
+                self._kept.append(event)
             self._daemon.emit(event)
 
     def _prepare(self):
@@ -192,7 +219,9 @@ class Launch:
         self._emit(events.StepDone(self._generation, "examine"))
 
     def _drain(self):
-        if self.job.flows:
+        if self.drained:
+            self._emit(events.StepDone(self._generation, "drain"))
+        elif self.job.flows:
             self.drained = True
             self.job.lose_rank(0, "rank-exited", Weight.CRASH)
             self._clock.after(_SOON, self._emit, events.StepDone(self._generation, "drain"))

@@ -25,7 +25,7 @@ class Referee:
         self._adopted, self._refused = set(), set()  # the tickets of reloads
 
     def on_birth(self, daemon):
-        self._births[daemon.name, daemon.incarnation] = self._clock.now
+        self._births.setdefault((daemon.name, daemon.incarnation), self._clock.now)
 
     def on_death(self, daemon):
         """What was not yet on disk may be forgotten."""
@@ -62,17 +62,18 @@ class Referee:
         if (view := after.member.view) and view.state == "serving":
             self._see(daemon.name, view.generation)
 
-    def on_action(self, daemon, action):
+    def on_action(self, daemon, action, *, is_repeat=False):
+        """`is_repeat`: a successor does it, and the daemon before may have."""
         name, launch = daemon.name, daemon.host.launch
         match action:
             case actions.Prepare(generation, layout):
-                self._check_grant(daemon, generation, layout.placement(name))
+                self._check_grant(daemon, generation, layout.placement(name), is_repeat)
             case actions.UseStaged(order):
                 self._adopted.add(order.ticket)
                 self._check_refusals()
-            case actions.StartLauncher():
+            case actions.StartLauncher() if launch and not (is_repeat and launch.job.launched_at):
                 self._check_launch(launch.job)
-            case actions.RunRemoteCommand(command):
+            case actions.RunRemoteCommand(command) if launch:
                 own = command == command_for(launch.job.generation, name)
                 require(own, f"A host runs one generation, but {name} ran {command}.")
 
@@ -80,7 +81,7 @@ class Referee:
         both = self._adopted & self._refused
         require(not both, f"A reload that is refused changes nothing, but {both} did.")
 
-    def _check_grant(self, daemon, generation, placement):
+    def _check_grant(self, daemon, generation, placement, is_repeat):
         name, persistent = daemon.name, daemon.node.member.persistent
         if launch := daemon.host.launch:
             twice = set(placement.gpus) & set(launch.placement.gpus)
@@ -88,10 +89,12 @@ class Referee:
             require(False, f"A host runs one generation, but {name} took a second.")
         highest = self._numbers[name][-1][1]
         require(
-            generation.number > highest,
+            generation.number > highest - is_repeat,
             f"Generation numbers grow, but {name} took {generation.number} after {highest}.",
         )
         self._see(name, generation.number)
+        if is_repeat:
+            return
         barred = {each.id for each in persistent.quarantine} & {gpu.id for gpu in placement.gpus}
         require(not barred, f"A GPU in quarantine is not granted, but one of {name} was.")
         require(not persistent.drained, f"A drained host takes no ranks, but {name} did.")

@@ -28,11 +28,13 @@ class Settings:
 
 
 class Reloader:
-    def __init__(self, world, daemon):
+    def __init__(self, world, daemon, staged):
         self._world = world
         self._clock = world.clock
         self._daemon = daemon
-        self._staged = {}  # by ticket: the settings that were read, and the key then in use
+        self.staged = dict(
+            staged
+        )  # by ticket: the settings that were read, and the key then in use
         self._numbers = itertools.count(1)
 
     def coordinate(self, seconds, before_commit):
@@ -72,7 +74,7 @@ class Reloader:
         new = host.settings
         if daemon.name not in new.hosts:
             return (finding("host-not-listed"),)
-        self._staged[ticket] = new, daemon.key
+        self.staged[ticket] = new, daemon.key
         config = daemon.config_for(new)
         daemon.emit(events.SettingsStaged(ticket, config))
         member, view, found = daemon.node.member, daemon.status(), host.launch_config
@@ -114,15 +116,17 @@ class Reloader:
     def perform(self, action):
         daemon = self._daemon
         if isinstance(action, actions.SendOrder):
-            for key in sorted({self._staged[action.ticket][1], daemon.key}):
+            for key in sorted({self.staged[action.ticket][1], daemon.key}):
                 self._world.network.ask(daemon, key, action)
         elif action.with_settings:
-            daemon.settings = self._staged[action.order.ticket][0]
+            daemon.settings = self.staged[action.order.ticket][0]
             self._clock.note(daemon.name, f"> uses {action.order.ticket}: {daemon.settings}")
             self._clock.after(_REKEY_DELAY, daemon.rekey)
 
     def _ticket(self):
-        return f"{self._daemon.name}.{self._daemon.incarnation % 1000}.{next(self._numbers)}"
+        daemon = self._daemon
+        life = f"{daemon.incarnation % 1000}-{daemon.node.restarts}"
+        return f"{daemon.name}.{life}.{next(self._numbers)}"
 
     def _reach(self, host):
         return self._world.network.reach(self._daemon, self._daemon.key, host)

@@ -6,7 +6,8 @@ import msgspec
 import pytest
 
 from tests.simulation import chaos
-from trtd._core import inbox, incidents
+from trtd._core import inbox, incidents, node
+from trtd._core.checkpoint import resuming
 from trtd._core.head import gangs, scheduling, supervision
 from trtd._core.head import state as head_state
 from trtd._core.member import head_messages, local_events
@@ -118,3 +119,18 @@ def test_a_commit_that_is_sent_only_once(monkeypatch):
 def test_a_head_that_blames_the_first_fault_that_it_hears_of(monkeypatch):
     monkeypatch.setattr(incidents, "weightiest", lambda faults: next(filter(None, faults), None))
     assert_caught("A failure is recorded")
+
+
+def test_a_successor_that_forgets_its_grant(monkeypatch):
+    monkeypatch.setattr(resuming, "_grant", lambda *_: None)
+    assert_caught("No GPU is granted twice")
+
+
+def test_a_successor_whose_messages_count_from_the_start(monkeypatch):
+    monkeypatch.setattr(resuming, "_MESSAGES_PER_DAEMON", 0)
+    assert_caught("A daemon's restart ends no generation")
+
+
+def test_a_spare_that_makes_itself_head_as_soon_as_its_head_is_silent(monkeypatch):
+    monkeypatch.setattr(node, "earliest_lead", lambda *_: 0.0)
+    assert_caught("A daemon's restart holds no election")

@@ -102,11 +102,48 @@ class World:
     def start(self, *names):
         for name in names or self.names:
             host = self.hosts[name]
-            if host.daemon is None and name in host.settings.hosts:
+            if host.daemon is None and (host.legacy or name in host.settings.hosts):
                 self.clock.note(name, "! starts")
                 host.outcome, host.daemon = None, Daemon(self, host)
                 self.referee.on_birth(host.daemon)
+                if host.daemon.is_successor:
+                    host.daemon.resume()
                 self.network.reconnect(name)
+
+    def start_anew(self, name):
+        """Start a successor that cannot read the checkpoint."""
+        if self.hosts[name].legacy:
+            self.clock.note(name, "! loses its checkpoint")
+            self.hosts[name].end_daemon(quietly=False)
+        self.start(name)
+
+    def restart_daemon(self, name, *, away=0.5, announced=False, in_a_step=False):
+        """End the daemon alone. Its successor starts after `away` seconds, or with None never.
+
+        With `in_a_step` it ends between its next checkpoint and the last action that follows it.
+        """
+        host = self.hosts[name]
+        if (daemon := host.daemon) is None:
+            return
+
+        def end():
+            self.clock.note(name, f"! its daemon ends, for {away and round(away, 2)} s")
+            host.lose_daemon()
+            if away is not None:
+                self.clock.after(away, succeed, host.legacy)
+
+        def succeed(legacy):
+            if host.legacy is legacy:
+                self.start(name)
+
+        if in_a_step:
+            daemon.last_act = end
+            return
+        if announced and not daemon.frozen and not host.is_older:
+            daemon.has_announced = True
+            daemon.emit(events.RestartAnnounced())
+        if daemon.alive:
+            end()
 
     def tell(self, name, event):
         if daemon := self.hosts[name].daemon:
@@ -165,7 +202,7 @@ class World:
         return False
 
     def kill(self, name):
-        self.clock.note(name, "! its daemon is killed")
+        self.clock.note(name, "! its supervisor is killed")
         self.hosts[name].end_daemon(quietly=False)
 
     def cut_power(self, name):
