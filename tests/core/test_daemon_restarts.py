@@ -12,6 +12,7 @@ from trtd._core.incidents import Weight
 def restart(world, *names, **how):
     for name in names:
         world.restart_daemon(name, **how)
+    world.until(lambda: len(world.daemons) < len(world.names))
     world.until(lambda: len(world.daemons) == len(world.names))
 
 

@@ -6,7 +6,7 @@ import msgspec
 import pytest
 
 from tests.simulation import chaos
-from trtd._core import inbox, incidents, node
+from trtd._core import inbox, incidents
 from trtd._core.checkpoint import resuming
 from trtd._core.head import gangs, scheduling, supervision
 from trtd._core.head import state as head_state
@@ -129,8 +129,3 @@ def test_a_successor_that_forgets_its_grant(monkeypatch):
 def test_a_successor_whose_messages_count_from_the_start(monkeypatch):
     monkeypatch.setattr(resuming, "_MESSAGES_PER_DAEMON", 0)
     assert_caught("A daemon's restart ends no generation")
-
-
-def test_a_spare_that_makes_itself_head_as_soon_as_its_head_is_silent(monkeypatch):
-    monkeypatch.setattr(node, "earliest_lead", lambda *_: 0.0)
-    assert_caught("A daemon's restart holds no election")

@@ -15,6 +15,7 @@ from trtd._planning.model_facts import Shape
 from trtd._spec.schema import Restarts, Timeouts
 
 _GLANCE = 0.1
+_FAREWELL = 0.2  # from the announcement of a restart to the daemon's end
 
 
 class World:
@@ -127,6 +128,8 @@ class World:
             return
 
         def end():
+            if not daemon.alive:
+                return
             self.clock.note(name, f"! its daemon ends, for {away and round(away, 2)} s")
             host.lose_daemon()
             if away is not None:
@@ -138,11 +141,11 @@ class World:
 
         if in_a_step:
             daemon.last_act = end
-            return
-        if announced and not daemon.frozen and not host.is_older:
+        elif announced and not daemon.frozen and not host.is_older:
             daemon.has_announced = True
             daemon.emit(events.RestartAnnounced())
-        if daemon.alive:
+            self.clock.after(_FAREWELL, end)
+        else:
             end()
 
     def tell(self, name, event):

@@ -7,6 +7,7 @@ does not rest on there being one head, but on each member granting its GPUs to o
 a time.
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
 import msgspec
@@ -54,6 +55,7 @@ class Node:
     paused: float = 0.0  # time in which the daemon did not run, and which counts against no one
     restarts: int = 0  # of the daemon, within this incarnation
     away_until: float = float("-inf")  # if it has announced its restart
+    peers_away: Mapping[str, float] = field(default_factory=dict)  # the same of others, by host
     sequence: int = 0
     inbox: Inbox = field(default_factory=Inbox)
     commits: Commits = field(default_factory=Commits)
@@ -288,8 +290,12 @@ class _Transition:
         is_peer = sender != self.config.host and sender in self.config.hosts
         if is_peer and (admitted := inbox.admit(self.node.inbox, message, self.now)):
             self.node = replace(self.node, inbox=admitted)
+            if message.away_for or sender in self.node.peers_away:
+                others = {host: at for host, at in self.node.peers_away.items() if host != sender}
+                own = {sender: self.now + message.away_for} if message.away_for else {}
+                self.node = replace(self.node, peers_away=others | own)
             self._hear_of_commits(message)
-            self._on_body(sender, message.incarnation, message.body, message.away_for)
+            self._on_body(sender, message.incarnation, message.body)
 
     def _on_stranger(self, message: Message) -> None:
         sender, finding = message.sender, inbox.disagreement(self.config.identity, message.identity)
@@ -308,10 +314,8 @@ class _Transition:
         while self._to_self:
             self._on_body(self.config.host, self.config.incarnation, self._to_self.pop(0))
 
-    def _on_body(
-        self, sender: str, incarnation: int, body: HeadHeartbeat | MemberReport, away_for: float = 0
-    ) -> None:
-        heard_at = self.now + away_for
+    def _on_body(self, sender: str, incarnation: int, body: HeadHeartbeat | MemberReport) -> None:
+        heard_at = self.node.peers_away.get(sender, self.now)
         if isinstance(body, MemberReport):
             if head := self.node.head:
                 heard = Heard(body, incarnation, heard_at)
@@ -321,7 +325,7 @@ class _Transition:
         else:
             self._on_heartbeat(sender, incarnation, body)
             member = self.node.member
-            if away_for and member.followed and member.followed.host == sender:
+            if heard_at > self.now and member.followed and member.followed.host == sender:
                 member = replace(member, followed=replace(member.followed, heard_at=heard_at))
                 self.node = replace(self.node, member=member)
 

@@ -237,7 +237,7 @@ def _read(data: bytes) -> tuple[protocol.Question, protocol.Request]:
     remedy = "Install the same release of trtd everywhere, and restart the daemons."
     try:
         question = msgspec.json.decode(data, type=protocol.Question)
-        if question.version != protocol.VERSION:
+        if question.version not in (protocol.VERSION, *protocol.ALSO_READ):
             message = f"The request has version {question.version}, not {protocol.VERSION}."
             raise refusal(Cause.CONTROL_VERSION_MISMATCH, message, remedy)
         return question, msgspec.json.decode(question.request, type=protocol.Request)

@@ -1,4 +1,8 @@
-"""What trtctl asks of a daemon, and the answers. Each is one line of JSON."""
+"""What trtctl asks of a daemon, and the answers. Each is one line of JSON.
+
+Its version changes in the same two steps as the mesh's. A new request needs none: an earlier
+release refuses it, and `is_unknown_request` tells the asker so.
+"""
 
 from collections.abc import Sequence
 from typing import Literal, TypeVar
@@ -13,7 +17,8 @@ from trtd._core.view import View
 from trtd._findings import Finding, TrtdError
 
 T = TypeVar("T")
-VERSION = 1
+VERSION = 1  # that this release writes
+ALSO_READ: tuple[int, ...] = ()  # what the release before or the one after writes, if that differs
 MAX_REQUEST_BYTES = 64 << 10
 
 

@@ -138,4 +138,5 @@ class Checkpoint(msgspec.Struct, frozen=True, kw_only=True):
     tickets: tuple[SavedTicket, ...] = ()
     coordination: SavedCoordination | None = None
     trial: Target | None = None
+    peers_away: Mapping[str, float] = {}  # until when each may be silent, as it has announced
     sequences: Sequences = {}  # as of the last change in the other fields

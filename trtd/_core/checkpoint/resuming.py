@@ -50,7 +50,8 @@ def resume(saved: Checkpoint, config: Config, staged: Mapping[str, Config], now:
     config = replace(
         config, incarnation=saved.incarnation, epoch=config.epoch + saved.paused, resumed_at=now
     )
-    member, coordination = _member(saved.member, config, now), saved.coordination
+    away = {host: until for host, until in saved.peers_away.items() if until > now}
+    member, coordination = _member(saved.member, config, away, now), saved.coordination
     latest = {
         host: Latest(incarnation, now, heartbeat, report)
         for host, (incarnation, heartbeat, report) in saved.sequences.items()
@@ -59,12 +60,13 @@ def resume(saved: Checkpoint, config: Config, staged: Mapping[str, Config], now:
         fresh,
         config=config,
         member=member,
-        head=_head(saved.head, member, config, now) if saved.head else None,
+        head=_head(saved.head, member, config, away, now) if saved.head else None,
         view=member.view if saved.head else None,
         keeps_view_until=now + SILENCE,
         lead_at=max(fresh.lead_at - saved.paused, node.earliest_lead(member, config)),
         paused=saved.paused,
         restarts=saved.restarts + 1,
+        peers_away=away,
         sequence=(saved.restarts + 1) * _MESSAGES_PER_DAEMON,
         inbox=Inbox(latest),
         commits=Commits(
@@ -112,7 +114,7 @@ def _of_grant(grant: Grant, config: Config) -> list[actions.HostAction]:
     return []
 
 
-def _member(saved: SavedMember, config: Config, now: float) -> Member:
+def _member(saved: SavedMember, config: Config, away: Mapping[str, float], now: float) -> Member:
     followed = None
     if head := saved.following:
         followed = FollowedHead(
@@ -120,7 +122,7 @@ def _member(saved: SavedMember, config: Config, now: float) -> Member:
             head.incarnation,
             head.priority,
             head.incident_version,
-            heard_at=now,
+            heard_at=away.get(head.host, now),
             sent_at=now + config.epoch,
         )
     has_grant = saved.grant is not None
@@ -170,9 +172,11 @@ def _grant(saved: SavedGrant, config: Config, now: float) -> Grant:
     return grants.with_health(grant, config, now)
 
 
-def _head(saved: SavedHead, member: Member, config: Config, now: float) -> Head:
+def _head(
+    saved: SavedHead, member: Member, config: Config, away: Mapping[str, float], now: float
+) -> Head:
     own = Heard(member_state.report(member, config), config.incarnation, now)
-    assumed = _assumed_reports(saved.gang, member.view, now) if saved.gang else {}
+    assumed = _assumed_reports(saved.gang, member.view, away, now) if saved.gang else {}
     membership = Membership(heard=assumed, target=saved.target, draining=saved.draining)
     expected = saved.expected or frozenset(config.hosts)
     replicas = member.view.replicas if member.view else ()
@@ -219,7 +223,9 @@ def _with_gang(head: Head, saved: SavedGang, now: float) -> Head:
     )
 
 
-def _assumed_reports(gang: SavedGang, view: View | None, now: float) -> dict[str, Heard]:
+def _assumed_reports(
+    gang: SavedGang, view: View | None, away: Mapping[str, float], now: float
+) -> dict[str, Heard]:
     """Return for each host of the gang a report that all is well, until it sends its own.
 
     A head that knew nothing of a host would assign it nothing, which is the order to stop.
@@ -235,8 +241,8 @@ def _assumed_reports(gang: SavedGang, view: View | None, now: float) -> dict[str
             pid=daemons.get(placement.host) or 0,
             grant_status=None if gang.phase == "claiming" else status,
         )
-        incarnation = gang.incarnations[placement.host]
-        heard[placement.host] = Heard(report, incarnation, now, is_assumed=True)
+        incarnation, at = gang.incarnations[placement.host], away.get(placement.host, now)
+        heard[placement.host] = Heard(report, incarnation, at, is_assumed=True)
     return heard
 
 

@@ -46,6 +46,7 @@ def checkpoint(node: Node, last: Checkpoint | None = None) -> Checkpoint:
         tickets=tuple(map(_ticket, node.commits.tickets)),
         coordination=_coordination(coordination, now) if coordination else None,
         trial=node.trial.target if node.trial else None,
+        peers_away=node.peers_away,
         sequences=last.sequences if last else {},
     )
     if last and new == last:

@@ -82,7 +82,7 @@ def claim(head: Head, gang: Gang, config: Config, now: float) -> Head:
     is_declined = any(_declines(head, gang, host, now) for host in gang.incarnations)
     if is_declined or now - head.since >= CLAIM_TIMEOUT:
         return state.enter(head, state.Stopping(gang), now)
-    if not all_granted(head, gang):
+    if not all_granted(head, gang) or _may_be_replaced(head, config, now):
         return head
     if head.incident and head.incident.recovered_by is None:
         head = replace(head, incident=head.incident.reaching("launched", now + config.epoch))
@@ -120,6 +120,14 @@ def _start_claim(head: Head, layout: Layout, config: Config, now: float) -> Head
         {host: membership.heard[host].incarnation for host in layout.hosts},
     )
     return state.enter(head, state.Claiming(gang), now)
+
+
+def _may_be_replaced(head: Head, config: Config, now: float) -> bool:
+    """Whether its daemon has just been away, and another head may have launched meanwhile."""
+    if now - config.resumed_at >= SILENCE:
+        return False
+    membership = head.membership
+    return not all(map(membership.has_heard, config.hosts)) or bool(membership.rivals(config, now))
 
 
 def _declines(head: Head, gang: Gang, host: str, now: float) -> bool:
