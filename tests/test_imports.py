@@ -11,7 +11,7 @@ import pytest
 CHECKOUT = Path(__file__).parents[1]
 # Each package may import only those before it.
 ORDER = [
-    *("_causes", "_words", "_sizes", "_findings", "_aio"),
+    *("_supervisor", "_causes", "_words", "_sizes", "_findings", "_aio"),
     *("_spec", "_planning", "_explain", "_core"),
     *("_host", "_launchers", "_servers", "_survey", "_runtime"),
     *("_mesh", "_collective", "_daemon", "_slurm", "_demo", "_gateway", "_api", "_cli"),
@@ -33,6 +33,7 @@ BEHIND_AN_INTERFACE = {
     ),
 }
 PURE_PACKAGES = ("trtd._planning", "trtd._explain", "trtd._core", "trtd._slurm.policy")
+PURE_PACKAGES += ("trtd._supervisor.policy",)
 # All that they, and the modules that they import, may take from outside trtd.
 PURE_LIBRARIES = (
     *("collections", "dataclasses", "enum", "functools", "hashlib", "ipaddress", "itertools"),

@@ -18,6 +18,8 @@ class Cause(str, enum.Enum):
     COLLECTIVE_SKIPPED = "collective-skipped"
     CONTROL_VERSION_MISMATCH = "control-version-mismatch"
     CUDA_ERROR = "cuda-error"
+    DAEMON_KEEPS_DYING = "daemon-keeps-dying"
+    DAEMON_RESTARTED = "daemon-restarted"
     DAEMON_SILENT = "daemon-silent"
     DECOUPLED_MISMATCH = "decoupled-mismatch"
     DEEP_CHECK_PASSED = "deep-check-passed"

@@ -11,6 +11,7 @@ import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.hosts import needs, waiting
+from tests.inprocess.stand_in_supervisor import StandInSupervisor
 from trtd._aio import Tasks
 from trtd._causes import Cause
 from trtd._core.persistent_state import PersistentState, Quarantined, Running
@@ -58,7 +59,7 @@ def samples(tmp_path_factory):
             highest_generation=1, running=running, quarantine=(gpu,), drained=True
         )
         tasks = Tasks(crashes.append)
-        shell = Shell(read_spec(spec), "127.0.0.2", store, tasks)
+        shell = Shell(read_spec(spec), "127.0.0.2", store, tasks, StandInSupervisor(1).welcome())
         metrics, changed = Metrics(shell), asyncio.Event()
         shell.observers += [metrics.observe, changed.set]
         shell.start()

@@ -15,12 +15,15 @@ import dataclasses
 import importlib
 import json
 import mmap
+import os
 import selectors
 import struct
 import sys
 import time
 from pathlib import Path
 from time import monotonic
+
+from trtd._supervisor import protocol, supervisor
 
 # The most at which trtd still allows the response counter the real time that it needs to publish.
 SPEED = 3
@@ -115,6 +118,8 @@ def _convert_the_kernels_times(speeds):
 
 
 def _run_trtd(path, constants, *words):
+    if protocol.VARIABLE not in os.environ:  # it keeps the real time, and runs this script again
+        sys.exit(supervisor.run())
     speeds = _Speeds(Path(path))
     _follow(speeds)
     for full_name, value in json.loads(constants).items():

@@ -19,6 +19,7 @@ from tests.hosts import waiting
 from trtd._cli.trtctl import main as trtctl
 from trtd._mesh.keys import write_new
 from trtd._planning.names import SHARED_MEMORY, member_prefix
+from trtd._supervisor import protocol
 
 BIN = Path(sys.executable).parent
 PROMPT = "Once upon a time"
@@ -80,6 +81,25 @@ class Deployment:
             daemon.terminate()
             daemon.send_signal(signal.SIGCONT)
         return [daemon.wait(waiting.TIMEOUT) for daemon in stopping]
+
+    def daemon(self, host):
+        """The daemon's process. `daemons` has the supervisors, and killing one loses its host."""
+        supervisor = psutil.Process(self.daemons[host].pid)
+
+        def find():
+            for child in supervisor.children():
+                with contextlib.suppress(psutil.Error):
+                    if protocol.VARIABLE in child.environ():
+                        return child
+            return None
+
+        return waiting.until(find, f"a daemon on {host}")
+
+    def signal_member(self, host, number):
+        """Send a signal, such as SIGSTOP, to both the supervisor and its daemon."""
+        daemon = self.daemon(host)
+        self.daemons[host].send_signal(number)
+        daemon.send_signal(number)
 
     def close(self):
         """At once, with no drain. The keepers clean up behind the daemons."""

@@ -9,7 +9,6 @@ import tempfile
 from pathlib import Path
 
 import msgspec
-import psutil
 import pytest
 import zmq
 
@@ -42,7 +41,7 @@ class Target:
         self.deployment, self.status = deployment, deployment.serving()
         self.answer = deployment.ask(self.status)
         self.host = self.status["head"]
-        self.process = psutil.Process(deployment.daemons[self.host].pid)
+        self.process = deployment.daemon(self.host)
         self.key = keys.read(deployment.folder / "cluster.key")
         runtime = Path(deployment.env["TRTD_RUNTIME_DIR"])
         self.control = runtime / socket_pattern("demo", deployment.spec, self.host)

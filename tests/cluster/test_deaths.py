@@ -5,7 +5,6 @@ import os
 import signal
 from functools import partial
 
-import psutil
 import pytest
 
 from tests.cluster import faults
@@ -221,7 +220,7 @@ TritonPythonModel.execute = execute
     assert "the vocabulary is damaged" in incident["message"]
 
 
-def test_a_killed_daemon_takes_its_ranks_along_and_rejoins_with_its_memory(deploy):
+def test_a_killed_supervisor_takes_its_ranks_along_and_rejoins_with_its_memory(deploy):
     deployment = deploy(ranks=2, max_backoff=0).start()
     status = deployment.serving()
     answer = deployment.ask(status)
@@ -236,8 +235,8 @@ def test_a_killed_daemon_takes_its_ranks_along_and_rejoins_with_its_memory(deplo
         assert faults.verdict(incident) == ("host-lost", host, None), incident
         assert status["failures"] == failures
 
-    for daemon in deployment.daemons.values():
-        psutil.Process(daemon.pid).suspend()  # so that none sees another die
+    for host in deployment.hosts:
+        deployment.signal_member(host, signal.SIGSTOP)  # so that none sees another die
     for daemon in deployment.daemons.values():
         daemon.kill()
         daemon.wait()

@@ -104,13 +104,13 @@ def test_a_member_keeps_its_ranks_through_a_backlog_while_the_head_is_silent(dep
     deployment = deploy_llm_api(deploy, host_timeout=HANG_TIMEOUT, **QUICKLY)
     clock = DaemonClock(deployment)
     status = deployment.start().serving()
-    request, head = clients.llm_api(2), deployment.daemons[status["head"]]
+    request, head = clients.llm_api(2), status["head"]
     expected, count = clients.ask(status, request), 8 * HANG_TIMEOUT
     deployment.switches.slow(0.25 / SPEED)
-    head.send_signal(signal.SIGSTOP)
+    deployment.signal_member(head, signal.SIGSTOP)
     with concurrent.futures.ThreadPoolExecutor(count) as pool, clock.hurried(SPEED):
         answers = set(pool.map(lambda _: clients.ask(status, request), range(count)))
-    head.send_signal(signal.SIGCONT)
+    deployment.signal_member(head, signal.SIGCONT)
     assert answers == {expected}
 
 

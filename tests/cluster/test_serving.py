@@ -44,7 +44,7 @@ def test_three_hosts_answer_as_one_rank_does_and_leave_nothing(deploy):
         assert server.name() == "tritonserver"
         assert deployment.daemons[rank["host"]].pid in [each.pid for each in server.parents()]
     assert [member["pid"] for member in status["members"]] == [
-        deployment.daemons[host].pid for host in deployment.hosts
+        deployment.daemon(host).pid for host in deployment.hosts
     ]
     assert deployment.leftovers()
 

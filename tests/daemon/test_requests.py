@@ -13,6 +13,7 @@ import pytest
 
 from tests import free_ports
 from tests.hosts import waiting
+from tests.inprocess.stand_in_supervisor import StandInSupervisor
 from trtd._aio import Tasks
 from trtd._core import events
 from trtd._daemon import connection_limits, protocol
@@ -33,7 +34,8 @@ def with_server(folder, answer, scenario):
     async def run():
         crashes = []
         tasks = Tasks(crashes.append)
-        async with ControlServer(lambda: folder / "socket", tasks, answer):
+        supervisor = StandInSupervisor(1).welcome()
+        async with ControlServer(lambda: folder / "socket", supervisor, tasks, answer):
             await scenario(lambda: asyncio.open_unix_connection(folder / "socket"))
         await tasks.cancel()
         assert crashes == []
@@ -97,7 +99,8 @@ def waiting_spec(folder, port_base=8000):
 def test_requests_for_the_inventory_share_a_survey_with_the_state_machines(folder):
     async def scenario():
         tasks, surveys, may_end = Tasks(pytest.fail), [], asyncio.Event()
-        shell = Shell(read_spec(waiting_spec(folder)), "127.0.0.2", Store(folder / "state"), tasks)
+        store, supervisor = Store(folder / "state"), StandInSupervisor(1).welcome()
+        shell = Shell(read_spec(waiting_spec(folder)), "127.0.0.2", store, tasks, supervisor)
         survey = shell.snapshots.survey
 
         async def slow_survey(*arguments):
@@ -123,10 +126,10 @@ from trtd._cli.trtd import main
 for name in sys.argv[1].split():
     place, _, attribute = name.rpartition(".")
     owner = pkgutil.resolve_name(place)
-    def broken(*arguments, name=name, real=getattr(owner, attribute), calls=itertools.count()):
+    def broken(*given, name=name, real=getattr(owner, attribute), calls=itertools.count(), **keys):
         if next(calls) < 3:
             raise ZeroDivisionError(name)
-        return real(*arguments)
+        return real(*given, **keys)
     broken.__code__ = broken.__code__.replace(co_filename=name)  # each is a fault of its own
     setattr(owner, attribute, broken)
 main(sys.argv[2:])
@@ -161,7 +164,7 @@ def test_a_side_task_that_fails_is_reported_once_and_started_again(folder):
         "trtd._daemon.store:Store._write",
         "trtd._daemon.snapshot_cache:SnapshotCache.survey",
         "trtd._daemon.http:HealthServer.serve",
-        "trtd._host.systemd:Notifier.alive",
+        "trtd._daemon.supervisor:Supervisor.ping",
     ]
 
     def findings():
@@ -184,7 +187,7 @@ def test_a_side_task_that_fails_is_reported_once_and_started_again(folder):
     assert [log.count(f"ZeroDivisionError: {name}") for name in broken] == [1] * len(broken)
 
 
-def test_a_failure_of_the_state_machines_ends_the_daemon(folder):
+def test_state_machines_that_fail_in_every_daemon_end_the_member(folder):
     with daemon(folder, "trtd._core.node.step") as (process, _):
         assert process.wait(waiting.TIMEOUT) == 1
     (record,) = folder.glob("state/**/exit.json")

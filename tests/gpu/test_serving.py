@@ -50,7 +50,7 @@ def test_the_rank_gets_its_gpu_by_uuid_and_serves(deployment, gpu):
 
 def test_a_drained_daemon_closes_the_drivers_files(deployment):
     def open_files():
-        paths = Path(f"/proc/{deployment.daemons[host].pid}/fd").iterdir()
+        paths = Path(f"/proc/{deployment.daemon(host).pid}/fd").iterdir()
         return [each for each in map(os.path.realpath, paths) if each.startswith("/dev/nvidia")]
 
     (host,) = deployment.hosts

@@ -12,6 +12,7 @@ from tests.hosts.cluster import SHARE
 from trtd._core import config
 from trtd._daemon.client import ControlClient
 from trtd._findings import TrtdError
+from trtd._supervisor import cleaner
 
 KEY = "/etc/trtd/cluster.key"
 STATE = "/var/lib/trtd"
@@ -80,8 +81,16 @@ class Deployment:
         """The running systemctl, for `finish`."""
         return host.start("systemctl", verb, self.unit)
 
-    def signal_daemon(self, host, name):
-        host.run("systemctl", "kill", "--kill-whom=main", f"--signal={name}", self.unit)
+    def signal_member(self, host, name):
+        """Signal the supervisor and its daemon. To the other members, the host is then lost."""
+        pids = self.own_processes(host)
+        host.attempt("kill", f"-{name}", *map(str, pids))  # the first may take the others along
+
+    def own_processes(self, host):
+        """The pids of the supervisor, its daemon and its cleaner."""
+        marks = (f"trtd run {self.name}", cleaner.SCRIPT)
+        commands = {pid: p.command for pid, p in host.processes().items() if p.user == USER}
+        return [pid for pid, command in commands.items() if any(m in command for m in marks)]
 
     def isolate(self, host):
         """Cut it off from the other members."""

@@ -93,7 +93,7 @@ class Service(Deployment):
         found = host.attempt("sh", "-c", _FIND_MARKS).stdout
         marked = re.findall(rf"/proc/(\d+)/\w+:{_MARK}", found)
         spared = {int(pid) for pid, number in marked if int(number) == but}
-        spared.add(int(host.property(self.unit, "MainPID")))
+        spared.update(self.own_processes(host))
         files = host.run("ls", "--almost-all", "/dev/shm").split()
         return [
             *(

@@ -26,7 +26,7 @@ def test_systemd_brings_a_daemon_back_and_the_counts_survive(boot, signal):
     status, incidents = demo.start(), []
 
     for host in (worker, head):
-        demo.signal_daemon(host, signal)
+        demo.signal_member(host, signal)
         waiting.until(lambda h=host: h.property(demo.unit, "NRestarts") == "1", "a new daemon")
         incidents.append((status["generation"], host.name, HOST_LOST))
         status = demo.assert_recovered(status, incidents=incidents)
@@ -47,7 +47,7 @@ def test_the_counts_survive_on_disk_when_every_daemon_is_killed(boot):
 
     for signal in ("STOP", "KILL"):  # so that neither sees the other die
         for host in demo.hosts:
-            demo.signal_daemon(host, signal)
+            demo.signal_member(host, signal)
     incidents.append((second["generation"], "node1", HOST_LOST))
     assert demo.assert_recovered(second, incidents=incidents)["failures"] == 2
 

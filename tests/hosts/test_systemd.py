@@ -109,7 +109,7 @@ def test_three_hosts_serve_in_any_start_order_and_leave_nothing(boot, known_answ
     for number, host in enumerate(demo.hosts):
         rank, member = status["ranks"][number], status["members"][number]
         assert (rank["rank"], rank["host"]) == (number, host.name)
-        assert member["pid"] == int(host.property(demo.unit, "MainPID"))
+        assert member["supervisor_pid"] == int(host.property(demo.unit, "MainPID"))
         assert_confined(demo, host, rank["pid"])
         (library,) = mpi_libraries(host)
         assert library.is_relative_to(image.MPI5) == (major == 5)

@@ -15,6 +15,7 @@ from tests.cluster.updates import Versions
 from tests.hosts import waiting
 from tests.inprocess.simulated_time import SimulatedLoop
 from tests.inprocess.stand_in_ranks import StandInLaunch, StandInRanks, answer_of
+from tests.inprocess.stand_in_supervisor import StandInSupervisor
 from trtd._daemon import log, run
 
 CURRENT = contextvars.ContextVar("the daemon whose code runs", default=None)
@@ -58,8 +59,11 @@ class DaemonLoop(SimulatedLoop):
 class Daemon:
     """What `trtd run` runs, with the methods of a `subprocess.Popen`."""
 
-    def __init__(self, loop, deployment, host, log_path):
+    def __init__(self, loop, deployment, host, log_path, supervisor=None):
+        """With the `supervisor` of a daemon that was killed alone, this one is its successor."""
         self.pid = next(_PIDS)
+        self.supervisor = supervisor or loop.call(lambda: StandInSupervisor(next(_PIDS)))
+        self._is_survived = False
         self.tasks, self.handlers = set(), {}
         self._loop, self._deployment, self.host = loop, deployment, host
         self._log_path = log_path
@@ -74,8 +78,9 @@ class Daemon:
             handler, context = self._loop.call(lambda: self.handlers[signal.SIGTERM])
             self._loop.call_soon_threadsafe(handler, context=context)
 
-    def kill(self):
-        """End it with no word to anyone. Unlike a real kill, this removes its control socket."""
+    def kill(self, *, alone=False):
+        """End it with no word to anyone, and its supervisor too unless `alone`."""
+        self._is_survived = alone
         self._loop.call(self._cut_off)
         self.wait()
 
@@ -96,10 +101,10 @@ class Daemon:
 
     async def _live(self):
         CURRENT.set(self)
-        status = -signal.SIGKILL
+        status, link = -signal.SIGKILL, self.supervisor.welcome()
         try:
             with contextlib.suppress(asyncio.CancelledError):
-                status = await run.run(self._deployment.spec, self.host)
+                status = await run.run(self._deployment.spec, self.host, link)
         finally:
             if self._launch in self._deployment.ranks.launches:
                 self._launch.vanish()
@@ -107,6 +112,10 @@ class Daemon:
                 for task in self.tasks:
                     task.cancel()
                 await asyncio.wait(self.tasks)
+            link.close()
+            self.supervisor.daemon_ended()
+            if not self._is_survived:
+                self.supervisor.close()
             self._exit.set_result(status)
 
     def _cut_off(self):

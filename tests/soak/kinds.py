@@ -139,7 +139,7 @@ def lock_state(scene, host):
 
 
 def end_daemon(name, scene, host):
-    scene.rig.signal_daemon(host, name)
+    scene.rig.signal_member(host, name)
     scene.ended.add(host)
 
 

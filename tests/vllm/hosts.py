@@ -92,9 +92,9 @@ class HostsGang(Gang):
     def footprint(self, status):
         found = set()
         for host in self._powered():
-            daemon = int(host.property(self.chat.unit, "MainPID"))
+            lasting = self.chat.own_processes(host)
             own = {pid: each for pid, each in host.processes().items() if each.user == USER}
-            found |= {(host, pid, each.command) for pid, each in own.items() if pid != daemon}
+            found |= {(host, pid, each.command) for pid, each in own.items() if pid not in lasting}
             files = host.run("find", "/dev/shm", "/tmp", "-xdev", "-user", USER)
             found |= {(host, name) for name in files.splitlines()}
         return found

@@ -98,7 +98,7 @@ class LoopbackGang(Gang):
         return [host for host, daemon in self.deployment.daemons.items() if daemon.poll() is None]
 
     def _descendants(self, host):
-        return psutil.Process(self.deployment.daemons[host].pid).children(recursive=True)
+        return self.deployment.daemon(host).children(recursive=True)
 
 
 @contextlib.contextmanager

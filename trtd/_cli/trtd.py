@@ -29,13 +29,21 @@ def run(spec: str, host: str | None, log_format: str) -> None:
     """Run this host's member of a deployment, until SIGTERM or SIGINT.
 
     SPEC is a path, or a NAME for /etc/trtd/NAME.toml. The exit status is 0 after a stop, 78 after
-    a refusal, and 1 after a fault of the daemon's own.
+    a refusal, and 1 if the daemon dies at each start.
     """
+    from trtd._supervisor import protocol
+
+    if (link := os.environ.pop(protocol.VARIABLE, None)) is None:
+        from trtd._supervisor import supervisor
+
+        sys.exit(supervisor.run())
+
     import asyncio
 
     _do_without_rich()
     from trtd._daemon import log
     from trtd._daemon import run as daemon
+    from trtd._daemon.supervisor import Supervisor
     from trtd._host import pidfd
     from trtd._spec.locate import locate
 
@@ -43,7 +51,9 @@ def run(spec: str, host: str | None, log_format: str) -> None:
         for finding in pidfd.obstacles():
             log.finding(finding)
             sys.exit(os.EX_CONFIG)
-        status = asyncio.run(daemon.run(locate(spec), host))
+        path = locate(spec)
+        parent = Supervisor.greet(int(link), as_json=log_format == "json")
+        status = asyncio.run(daemon.run(path, host, parent))
     os._exit(status)  # a thread that is stuck in the driver could hold up an orderly exit
 
 

@@ -1,5 +1,6 @@
 """trtctl's end of a daemon's control socket."""
 
+import contextlib
 import socket
 import struct
 from dataclasses import dataclass
@@ -11,7 +12,7 @@ from trtd._daemon import protocol
 from trtd._findings import Finding, TrtdError
 
 T = TypeVar("T")
-_STATUS_SECONDS = 2
+_STATUS_SECONDS = 5  # long enough for a frozen daemon to be replaced
 _OTHER_SECONDS = 10
 _TIMEVAL = struct.Struct("ll")
 
@@ -27,7 +28,10 @@ class ControlClient:
     path: Path
 
     def status(self) -> protocol.Status:
-        return self._ask(protocol.question(protocol.GetStatus()), protocol.Status, _STATUS_SECONDS)
+        question = protocol.question(protocol.GetStatus())
+        with contextlib.suppress(NoDaemonError):  # one may die as it answers, and have a successor
+            return self._ask(question, protocol.Status, _STATUS_SECONDS)
+        return self._ask(question, protocol.Status, _STATUS_SECONDS)
 
     def ask(self, request: protocol.Request, answer: type[T], host: str | None = None) -> T:
         """Return the answer of this daemon or, with `host`, of the member that it passes it to."""
@@ -44,7 +48,7 @@ class ControlClient:
                 line = replies.readline()
         except (TimeoutError, BlockingIOError) as error:
             message = f"The daemon has not answered within {seconds} s."
-            remedy = "It may be frozen. Under systemd or Slurm, a watchdog restarts it."
+            remedy = "Read its log. If its supervisor is frozen too, restart the member."
             raise TrtdError(self._finding(Cause.DAEMON_SILENT, message, remedy)) from error
         except OSError:
             line = b""

@@ -12,44 +12,64 @@ from trtd._aio import Tasks, in_thread
 from trtd._causes import Cause
 from trtd._daemon import protocol
 from trtd._daemon.connection_limits import Connections
+from trtd._daemon.supervisor import Supervisor
 from trtd._findings import Finding, TrtdError
 from trtd._host import peers
 
 _LOOK_INTERVAL = 2.0
+_HELD_AS = "control"
 
 
 class ControlServer:
-    """Listens on the control socket, and makes it again if it is removed."""
+    """Listens on the control socket, and makes it again if it is removed.
+
+    The supervisor holds it open, so a command that comes between two daemons waits for the second.
+    """
 
     def __init__(
         self,
         make_path: Callable[[], Path],
+        supervisor: Supervisor,
         tasks: Tasks,
         answer: Callable[[bytes, bool], Awaitable[bytes]],
     ) -> None:
         """`answer` gets the question, and whether its sender may change things."""
         self._make_path = make_path
+        self._supervisor = supervisor
         self._tasks = tasks
         self._answer = answer
         self._connections = Connections(tasks, self._handle)
 
     async def __aenter__(self) -> None:
-        self._path, self._server = await self._listen()
+        if self._supervisor.held(_HELD_AS) is None:
+            await self._bind()
+        await self._listen()
         self._restoring = self._tasks.supervise(self._restore)
 
     async def __aexit__(self, *_: object) -> None:
         self._restoring.cancel()
         self._server.close()
-        with contextlib.suppress(OSError):
-            os.unlink(self._path)
 
-    async def _listen(self) -> tuple[Path, asyncio.Server]:
+    async def _listen(self) -> None:
+        held = self._supervisor.held(_HELD_AS)
+        assert held is not None
+        listener = socket.socket(fileno=os.dup(held))
+        self._path = listener.getsockname()
+        # From Python 3.13 on, start_unix_server would remove the file when it closes.
+        self._server = await asyncio.start_server(
+            self._connections.accept, sock=listener, limit=protocol.MAX_REQUEST_BYTES
+        )
+
+    async def _bind(self) -> None:
         path = await in_thread(self._make_path)
         try:
-            server = await asyncio.start_unix_server(
-                self._connections.accept, path, limit=protocol.MAX_REQUEST_BYTES
-            )
-            os.chmod(path, 0o666)
+            with socket.socket(socket.AF_UNIX) as listener:
+                if path.is_socket():  # of a member that has lost its power
+                    path.unlink()
+                listener.bind(str(path))
+                listener.listen()
+                os.chmod(path, 0o666)
+                self._supervisor.hold(_HELD_AS, listener.fileno())
         except OSError as error:
             raise TrtdError(
                 Finding(
@@ -59,16 +79,16 @@ class ControlServer:
                     remedy="Set TRTD_RUNTIME_DIR to a short path, for both trtd and trtctl.",
                 )
             ) from error
-        return path, server
 
     async def _restore(self) -> None:
         """Make the socket again if it has gone: outside systemd it is in /tmp, which is cleaned."""
         while True:
             await asyncio.sleep(_LOOK_INTERVAL)
             if not await in_thread(lambda: os.path.lexists(self._path)):
-                self._server.close()
                 with contextlib.suppress(TrtdError):
-                    self._path, self._server = await self._listen()
+                    await self._bind()
+                    self._server.close()
+                    await self._listen()
 
     async def _handle(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> bytes:
         connection = writer.get_extra_info("socket")

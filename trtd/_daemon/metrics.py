@@ -88,6 +88,14 @@ class Metrics(Collector):
         yield self._gauge("recovery_seconds", "The last recovery, by phase.", phases, "phase")
 
     def _of_host(self) -> Iterator[Metric]:
+        restarts = CounterMetricFamily(
+            "trtd_daemon_restarts",
+            "Daemons that this member's supervisor has started again.",
+            labels=_labels("reason"),
+        )
+        for reason, number in self._shell.supervisor.restarts.items():
+            restarts.add_metric([self._shell.spec.name, reason], number)
+        yield restarts
         member, launch = self._shell.node.member, self._shell.launch
         yield self._gauge("host", "This member's name.", {(self._shell.host,): 1}, "host")
         seconds = launch.probe_latency if launch else None

@@ -2,10 +2,11 @@
 
 import asyncio
 import contextlib
-import os
 import resource
 import signal
+import socket
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -21,22 +22,25 @@ from trtd._core.view import View
 from trtd._daemon import log, records
 from trtd._daemon.control import ControlServer
 from trtd._daemon.handlers import RequestHandlers
-from trtd._daemon.http import HealthServer
+from trtd._daemon.http import HealthServer, verdicts
 from trtd._daemon.metrics import Metrics
 from trtd._daemon.shell import Shell
 from trtd._daemon.store import Store
+from trtd._daemon.supervisor import Supervisor, Verdicts
 from trtd._findings import ConditionError, Finding, TrtdError
 from trtd._host import folders, heap, locks, network
-from trtd._host.systemd import Notifier
 from trtd._mesh import keys
 from trtd._planning.names import SHARED_MEMORY, member_prefix
 from trtd._runtime import keeper
 from trtd._spec.addresses import own_address
 from trtd._spec.reader import read_spec
 from trtd._spec.schema import Spec
+from trtd._supervisor.processes import STOP_SIGNALS
+from trtd._supervisor.protocol import LOCK
 from trtd._words import printable
 
-_WATCHDOG_INTERVAL = 2.0
+_PING_INTERVAL = 0.25
+_RESUME_SECONDS = 10.0  # for which a stop waits until a successor has taken over the ranks
 _RETRY_INTERVAL = 2.0
 _TIDY_DELAY = 0.25  # after the first token, so that no recovery waits for it
 _OWN_FAULT_SHOWN = 600.0  # seconds for which status shows that a side task has failed
@@ -49,16 +53,21 @@ class _Setup:
     key: keys.ClusterKey | None  # one host has no mesh
 
 
-async def run(spec_path: Path, chosen_host: str | None) -> int:
+async def run(spec_path: Path, chosen_host: str | None, supervisor: Supervisor) -> int:
     """Run one daemon until it ends, and return its exit status."""
-    return await _Daemon(spec_path, chosen_host).run()
+    return await _Daemon(spec_path, chosen_host, supervisor).run()
 
 
 class _Daemon:
-    def __init__(self, spec_path: Path, chosen_host: str | None) -> None:
+    def __init__(self, spec_path: Path, chosen_host: str | None, supervisor: Supervisor) -> None:
         self._spec_path = spec_path
         self._chosen_host = chosen_host
-        self._notifier = Notifier()
+        self._supervisor = supervisor
+        self._health: HealthServer | None = None
+        self._summary = "Reading the spec, the key and the state."
+        self._verdicts: Verdicts | None = None
+        self._is_stopping = False
+        self._is_leaving = False  # for the installed code
         self._narrator = log.Narrator()
         self._core = Tasks(self._on_core_failure)
         self._tasks = Tasks(self._on_side_failure)
@@ -74,20 +83,37 @@ class _Daemon:
         for number in (signal.SIGINT, signal.SIGHUP):
             if number is signal.SIGINT or signal.getsignal(number) is not signal.SIG_IGN:  # nohup
                 loop.add_signal_handler(number, self._on_signal)
+        signal.pthread_sigmask(
+            signal.SIG_UNBLOCK, STOP_SIGNALS
+        )  # the supervisor has held them back
         _raise_limits()
         heap.keep_one_heap()
         keeper.adopt_orphans()
-        self._tasks.supervise(self._feed_watchdog)
+        self._supervisor.listen(self._on_request, lambda: self._tasks.start(self._leave()))
+        self._tasks.supervise(self._keep_pinging)
         self._core.start(self._live())
         outcome = await self._ended
         await self._core.cancel()
         await self._tasks.cancel()
+        if self._is_leaving:
+            self._supervisor.ending("", "", final=False, for_upgrade=True)
+            return 0
+        return await self._conclude(outcome)
 
+    async def _conclude(self, outcome: Outcome) -> int:
+        """Tell the log, the supervisor and the disk how this daemon ends, and return its status."""
+        causes = {finding.cause for finding in outcome.findings}
+        is_on_trial = self._supervisor.is_on_trial and outcome.state != "stopped"
+        is_final = Cause.INTERNAL_ERROR not in causes and not is_on_trial
         for finding in outcome.findings:
             log.finding(finding)
-        log.logger.info(f"{outcome.state.capitalize()}.", state=outcome.state)
-        self._notifier.status(outcome_sentence(outcome))
-        if all(finding.cause != Cause.ALREADY_RUNNING for finding in outcome.findings):
+        if is_final:
+            log.logger.info(f"{outcome.state.capitalize()}.", state=outcome.state)
+        reason = " ".join(map(str, outcome.findings))
+        self._supervisor.ending(
+            outcome_sentence(outcome), reason, final=is_final, for_upgrade=False
+        )
+        if Cause.ALREADY_RUNNING not in causes and not is_on_trial:
             with contextlib.suppress(OSError, UnicodeError, asyncio.TimeoutError):
                 await asyncio.wait_for(in_thread(lambda: self._record(outcome)), _RETRY_INTERVAL)
         return records.EXIT_STATUS[outcome.state]
@@ -103,7 +129,6 @@ class _Daemon:
         self._end(outcome)
 
     async def _set_up(self) -> _Setup:
-        self._notifier.status("Reading the spec, the key and the state.")
         while True:
             try:
                 return await in_thread(self._read)
@@ -125,17 +150,15 @@ class _Daemon:
     async def _start(self, setup: _Setup, stack: contextlib.AsyncExitStack) -> Shell:
         spec, host, tasks = setup.spec, setup.host, self._tasks
         structlog.contextvars.bind_contextvars(deployment=spec.name, host=host)
-        prefix = member_prefix(spec.path, host)
-        if (lock := locks.acquire(prefix)) is None:
-            raise TrtdError(_already_running(spec, host))
-        stack.enter_context(lock)
+        make_path = partial(folders.make_socket_path, spec.path, host)
+        if not self._supervisor.is_successor:
+            await self._claim(spec, host, make_path)
         store = Store(folders.member_state(spec, host))
         await in_thread(store.load)
-        await in_thread(lambda: keeper.remove_files(str(SHARED_MEMORY / prefix)))
         with contextlib.suppress(OSError):
             await in_thread(lambda: self._record(Outcome("stopped")))
 
-        shell = Shell(spec, host, store, tasks)
+        shell = Shell(spec, host, store, tasks, self._supervisor)
         handlers, metrics, address = (
             RequestHandlers(shell, tasks),
             Metrics(shell),
@@ -144,14 +167,35 @@ class _Daemon:
         shell.mesh_manager.answer = handlers.answer_member
         stack.push_async_callback(shell.mesh_manager.close)
         await shell.mesh_manager.use(spec, setup.key)
-        make_path = partial(folders.make_socket_path, spec.path, host)
-        await stack.enter_async_context(ControlServer(make_path, tasks, handlers.answer_user))
-        health = HealthServer(host, shell.view, metrics.text)
-        tasks.supervise(lambda: health.serve(address, spec.ports.health, tasks, shell.warn))
-        shell.observers += [metrics.observe, lambda: self._tell(shell.view())]
+        control = ControlServer(make_path, self._supervisor, tasks, handlers.answer_user)
+        await stack.enter_async_context(control)
+        health = self._health = HealthServer(self._supervisor, tasks, metrics.text)
+        tasks.supervise(lambda: health.serve(address, spec.ports.health, shell.warn))
+        shell.observers += [
+            metrics.observe,
+            self._pass_on_verdicts,
+            lambda: self._tell(shell.view()),
+        ]
         self._shell = shell
         shell.start()
+        with tasks.reporting():
+            self._ping()  # with verdicts from now on, which tells the supervisor that all is well
+        if self._is_stopping:
+            shell.emit(events.StopAsked())
         return shell
+
+    async def _claim(self, spec: Spec, host: str, make_path: Callable[[], Path]) -> None:
+        """Take the member's lock and make its run folder, both for the supervisor's whole life."""
+        prefix = member_prefix(spec.path, host)
+        if self._supervisor.held(LOCK) is None:
+            if (lock := locks.acquire(prefix)) is None:
+                raise TrtdError(_already_running(spec, host))
+            with lock:
+                self._supervisor.hold(LOCK, lock.fileno())
+        await in_thread(lambda: keeper.remove_files(str(SHARED_MEMORY / prefix)))
+        control_socket = await in_thread(make_path)
+        run_folder = folders.make_run_folder(spec.path, host)  # no stop may come between these two
+        self._supervisor.own(run_folder, [control_socket], deployment=spec.name, host=host)
 
     def _tell(self, view: View) -> None:
         if view == self._told or view.state in records.EXIT_STATUS:  # the exit tells the end
@@ -159,22 +203,59 @@ class _Daemon:
         if view.state == "serving" and view.generation != self._tidied:
             self._tidied = view.generation
             asyncio.get_running_loop().call_later(_TIDY_DELAY, heap.give_back)
-        self._told = view
+        self._told, self._summary = view, view.summary
         self._narrator.tell(view, time.monotonic())
-        self._notifier.status(view.summary)
-        self._notifier.serving(view.state == "serving")
 
-    async def _feed_watchdog(self) -> None:
-        period = int(os.environ.get("WATCHDOG_USEC", "0")) / 1e6
+    async def _keep_pinging(self) -> None:
         while True:
-            self._notifier.alive()
-            await asyncio.sleep(min(_WATCHDOG_INTERVAL, period / 4 or _WATCHDOG_INTERVAL))
+            self._ping()
+            await asyncio.sleep(_PING_INTERVAL)
+
+    def _pass_on_verdicts(self) -> None:
+        """Tell the supervisor of a change at once, so that /ready is never behind the status."""
+        if self._shell and verdicts(self._shell.view(), self._shell.host) != self._verdicts:
+            self._ping()
+
+    def _ping(self) -> None:
+        if (shell := self._shell) is None:
+            self._supervisor.ping(self._summary, stopping=self._is_stopping)
+            return
+        view = shell.view()
+        self._verdicts = verdicts(view, shell.host)
+        self._supervisor.ping(
+            self._summary,
+            stopping=self._is_stopping,
+            serving=view.state == "serving",
+            host_timeout=shell.spec.timeouts.host,
+            verdicts=self._verdicts,
+        )
+
+    def _on_request(self, line: str, connection: socket.socket) -> None:
+        assert self._health  # none is passed on before the first verdicts
+        self._health.answer(line, connection)
 
     def _on_signal(self) -> None:
-        self._notifier.stopping()
+        if self._is_stopping:  # Ctrl-C and scancel reach both this daemon and its supervisor
+            return
+        self._is_stopping = True
+        with self._tasks.reporting():
+            self._ping()
         if self._shell:
             self._shell.emit(events.StopAsked())
         else:
+            patience = _RESUME_SECONDS if self._supervisor.is_successor else 0
+            asyncio.get_running_loop().call_later(patience, self._stop_unless_started)
+
+    def _stop_unless_started(self) -> None:
+        if self._shell is None:
+            self._end(Outcome("stopped"))
+
+    async def _leave(self) -> None:
+        """Make way for the installed code, and leave the ranks to it."""
+        assert self._shell
+        await self._shell.store.flush()
+        if not self._shell.outcome.done():
+            self._is_leaving = True
             self._end(Outcome("stopped"))
 
     def _on_core_failure(self, error: BaseException) -> None:

@@ -23,6 +23,7 @@ from trtd._daemon.mesh_manager import MeshManager
 from trtd._daemon.protocol import Status
 from trtd._daemon.snapshot_cache import SnapshotCache
 from trtd._daemon.store import Store
+from trtd._daemon.supervisor import Supervisor
 from trtd._findings import Finding, errors
 from trtd._host import builds, gpus, locks
 from trtd._mesh.keys import ClusterKey
@@ -39,7 +40,10 @@ from trtd._survey.surveyor import LaunchInputs
 class Shell:
     """One daemon's state machines, together with all that they act on."""
 
-    def __init__(self, spec: Spec, host: str, store: Store, tasks: Tasks) -> None:
+    def __init__(
+        self, spec: Spec, host: str, store: Store, tasks: Tasks, supervisor: Supervisor
+    ) -> None:
+        self.supervisor = supervisor
         self.spec = spec
         self.host = host
         self.store = store
@@ -52,7 +56,7 @@ class Shell:
         self.outcome: asyncio.Future[Outcome] = asyncio.get_running_loop().create_future()
 
         config = Config.of(spec, host, incarnation=store.incarnation, pid=os.getpid())
-        config = dataclasses.replace(config, version=builds.VERSION)
+        config = dataclasses.replace(config, version=builds.VERSION, supervisor_pid=supervisor.pid)
         self.now = asyncio.get_running_loop().time  # monotonic, and the same as the tasks' timers
         now = self.now()
         self.node = node.start(config.at(time.time(), now), store.persistent, now)

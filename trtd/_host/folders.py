@@ -3,13 +3,15 @@
 import contextlib
 import glob
 import os
+import shutil
 import socket
 import stat
+import tempfile
 from pathlib import Path
 
 from trtd._causes import Cause
 from trtd._findings import Finding, TrtdError
-from trtd._planning.names import short_hash
+from trtd._planning.names import SHARED_MEMORY, short_hash
 from trtd._spec import job
 from trtd._spec.locate import is_for_a_unit
 from trtd._spec.schema import Spec
@@ -19,6 +21,7 @@ _SYSTEM_RUNTIME = Path("/run/trtd")
 _SYSTEM_STATE = Path("/var/lib/trtd")
 # Not XDG_RUNTIME_DIR, which goes when its user logs out, and which a Slurm job lacks.
 _SHARED_TEMPORARY = Path("/tmp")
+_LONGEST_RUN_PARENT = 35  # bytes, which makes 60 with the run folder's name
 RUNTIME_VARIABLE = "TRTD_RUNTIME_DIR"
 JOBS_VARIABLE = "TRTD_JOBS_DIR"
 NODES_FOLDER = "nodes"  # beside a job's record
@@ -31,6 +34,34 @@ def make_socket_path(spec_path: Path, host: str) -> Path:
     elif not _is_own(folder):
         folder = _make_private(_SHARED_TEMPORARY / f"trtd-{os.geteuid()}")
     return folder / socket_pattern(spec_path.stem, spec_path, host)
+
+
+def make_run_folder(spec_path: Path, host: str) -> Path:
+    """Make a private folder in memory, and remove any that this member has left before.
+
+    The caller must have the member's lock. The path is short, since sockets are made below it.
+    """
+    start, parent = run_folder_prefix(spec_path, host), _SYSTEM_RUNTIME / spec_path.stem
+    is_short = len(os.fsencode(parent)) <= _LONGEST_RUN_PARENT
+    if not (is_short and _is_own(parent)) or os.environ.get(RUNTIME_VARIABLE):
+        parent = SHARED_MEMORY
+    for old in filter(_is_own, matches(parent, f"{start}*")):
+        shutil.rmtree(old, ignore_errors=True)
+    try:
+        return Path(tempfile.mkdtemp(prefix=start, dir=parent))
+    except OSError as error:
+        raise TrtdError(
+            Finding(
+                cause=Cause.FOLDER_NOT_WRITABLE,
+                where=str(parent),
+                message=f"The run folder cannot be made here: {error.strerror}.",
+                remedy="Make it writable, or free some room there.",
+            )
+        ) from error
+
+
+def run_folder_prefix(spec_path: Path, host: str) -> str:
+    return f"trtd-{short_hash(spec_path, host)}-"
 
 
 def socket_pattern(name: str | None, spec_path: Path | None, host: str | None) -> str:

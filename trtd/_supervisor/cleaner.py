@@ -1,0 +1,26 @@
+"""Removes the run folder and the control socket when the supervisor ends, even by SIGKILL."""
+
+import contextlib
+import os
+
+# `command -p` finds rm whatever PATH is. scancel sends SIGTERM to every process of a job.
+SCRIPT = 'trap "" TERM INT HUP; read _; command -p rm -rf -- "$@"'
+
+
+class Cleaner:
+    """A shell that waits for the end of a pipe, which only the supervisor holds open."""
+
+    def __init__(self, paths: list[str], lock: int | None) -> None:
+        """It shares the member's lock, so it never removes what the next supervisor has made."""
+        self.pid: int | None = None
+        theirs, self._pipe = os.pipe()
+        actions: list[tuple[int, ...]] = [(os.POSIX_SPAWN_DUP2, theirs, 0)]
+        actions += [(os.POSIX_SPAWN_CLOSE, 2)]
+        actions += [(os.POSIX_SPAWN_CLOSE, 1) if lock is None else (os.POSIX_SPAWN_DUP2, lock, 1)]
+        command = ["sh", "-c", SCRIPT, "sh", *paths]
+        with contextlib.suppress(OSError):  # the next supervisor's first daemon removes them too
+            self.pid = os.posix_spawn("/bin/sh", command, {}, file_actions=actions, setsid=True)
+        os.close(theirs)
+
+    def begin(self) -> None:
+        os.close(self._pipe)

@@ -1,0 +1,48 @@
+"""The supervisor's decisions, as functions of values. Nothing here does I/O or reads a clock."""
+
+from typing import NamedTuple
+
+REASONS = ("killed", "crashed", "frozen", "upgrade")  # for which a daemon is started again
+START_SECONDS = 30.0  # of silence from a daemon that has not read the spec yet
+MAX_DEATHS = 5
+_SETTLE_SECONDS = 2.0
+_LONGEST_STEP = 1.0
+
+
+class Streak(NamedTuple):
+    """Daemons that have died in a row, and when the first of them did."""
+
+    deaths: int = 0
+    since: float = 0.0
+
+
+def frozen_after(host_timeout: float | None) -> float:
+    """Return the silence that costs a daemon its life. Its successor is back before it is lost."""
+    return START_SECONDS if host_timeout is None else min(max(0.3 * host_timeout, 2.0), 5.0)
+
+
+def verdicts_last(host_timeout: float | None) -> float:
+    """Return for how long /ready is answered without a daemon: until just before peers move on."""
+    return 0.0 if host_timeout is None else min(0.8 * host_timeout, 30.0)
+
+
+def counted(seconds: float) -> float:
+    """Return how much of one step of a wait counts. In a long one, this process was paused too."""
+    return min(seconds, _LONGEST_STEP)
+
+
+def after_death(streak: Streak, reason: str, well_for: float | None, now: float) -> Streak:
+    """Return the streak with one more death. A daemon that had proved itself begins a new one."""
+    had_settled = well_for is not None and (reason != "crashed" or well_for >= _SETTLE_SECONDS)
+    if had_settled or not streak.deaths:
+        return Streak(1, now)
+    return Streak(streak.deaths + 1, streak.since)
+
+
+def restart_delay(streak: Streak) -> float:
+    return min(0.25 * (streak.deaths - 1), 1.0)
+
+
+def gives_up(streak: Streak, host_timeout: float | None, now: float) -> bool:
+    """Whether to start no more daemons. It tries for as long as the ranks could still be saved."""
+    return streak.deaths >= MAX_DEATHS and now - streak.since >= verdicts_last(host_timeout)

@@ -1,0 +1,325 @@
+"""The supervisor's life: it starts one daemon after another, and holds what must outlast each."""
+
+import os
+import signal
+import socket
+import time
+
+from trtd._supervisor import log, policy, processes, programs, protocol
+from trtd._supervisor.cleaner import Cleaner
+from trtd._supervisor.daemon_process import DaemonProcess
+from trtd._supervisor.health import HealthPort
+from trtd._supervisor.loop import Loop
+from trtd._supervisor.protocol import Message
+from trtd._supervisor.systemd import Notifier
+
+DIED, GIVEN_UP, UPGRADE_FAILED = "daemon-restarted", "daemon-keeps-dying", "upgrade-failed"
+_TICK = 0.25
+_KEEPERS_SECONDS = 2.0  # for the keepers to end their ranks, and as long again for each later step
+_REMEDY = "Read the lines before this one, and the kernel's log for a kill for memory."
+
+
+def run() -> int:
+    """Supervise the daemon of this process's command line, and return the exit status."""
+    return _Supervisor().run()
+
+
+class _Supervisor:
+    def __init__(self) -> None:
+        self._loop, self._log, self._notifier = Loop(), log.Log(), Notifier()
+        self._health = HealthPort(self._loop, self._pass_on)
+        self._program = programs.started_by()
+        self._command = programs.installed(self._program)  # that of the last daemon to be well
+        self._daemon: DaemonProcess | None = None
+        self._candidate: DaemonProcess | None = None  # of an upgrade, until the daemon has left
+        self._start_at = 0.0
+        self._streak = policy.Streak()
+        self._host_timeout: float | None = None
+        self._is_stopping = False
+        self._exit_status: int | None = None
+        self._cleaner: Cleaner | None = None
+        self._orphaned: set[int] = set()  # the sessions whose leaders have ended
+        lifeline, self._lifeline = os.pipe()
+        self._held = {protocol.LIFELINE: lifeline}
+        self._last_ping = 0.0
+        self._inheritance: Message = {  # what each daemon is told in its welcome
+            "protocol": protocol.VERSION,
+            "pid": os.getpid(),
+            "program": self._program,
+            "number": 0,
+            "restarts": dict.fromkeys(policy.REASONS, 0),
+        }
+
+    def run(self) -> int:
+        processes.adopt_orphans()
+        self._handle_signals()
+        try:
+            before = self._loop.time()
+            while self._exit_status is None:
+                self._turn(policy.counted(self._loop.time() - before))
+                before = self._loop.time()
+                until_start = _TICK if self._daemon else max(self._start_at - before, 0)
+                ready = self._loop.wait(min(_TICK, until_start))
+                for each in self._daemons():  # first, so that no answer is older than a verdict
+                    self._hear(each)
+                self._loop.call_back(ready)
+            return self._exit_status
+        finally:
+            self._leave_nothing()
+
+    def _handle_signals(self) -> None:
+        self._signals, wakeup = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        signal.set_wakeup_fd(wakeup, warn_on_full_buffer=False)
+        for number in (signal.SIGCHLD, *processes.STOP_SIGNALS):
+            if (
+                number is not signal.SIGHUP or signal.getsignal(number) is not signal.SIG_IGN
+            ):  # nohup
+                signal.signal(number, lambda *_: None)
+        self._loop.add_reader(self._signals, self._on_signals)
+
+    def _daemons(self) -> list[DaemonProcess]:
+        return [each for each in (self._daemon, self._candidate) if each]
+
+    def _turn(self, elapsed: float) -> None:
+        now = self._loop.time()
+        self._notifier.alive(now)
+        for each in self._daemons():
+            self._watch(each, elapsed)
+        if self._candidate and self._candidate.version:
+            self._hand_over(self._candidate, elapsed)
+        if self._daemon is None and now >= self._start_at:
+            self._start()
+        self._health.attend()
+
+    def _watch(self, daemon: DaemonProcess, elapsed: float) -> None:
+        if daemon is self._candidate and daemon.version:  # it waits for its welcome
+            return
+        daemon.silence += elapsed
+        if daemon.silence >= (limit := policy.frozen_after(daemon.host_timeout)):
+            daemon.kill(f"was frozen for {limit:g} s, and has been killed")
+        elif daemon.is_on_trial and daemon.is_welcomed:
+            daemon.on_trial_for += elapsed
+            if daemon.on_trial_for >= (limit := policy.frozen_after(self._host_timeout)):
+                daemon.kill(f"did not take over within {limit:g} s, and has been killed")
+
+    def _start(self) -> None:
+        if not os.path.exists(self._command[0]):  # its environment has been removed
+            self._command = programs.installed(self._program)
+        try:
+            self._daemon = self._spawn(self._command)
+        except OSError as error:
+            self._after_death("crashed", f"could not be started ({error.strerror})", None)
+
+    def _spawn(self, command: list[str], *, is_on_trial: bool = False) -> DaemonProcess:
+        daemon = DaemonProcess(command, is_on_trial=is_on_trial)
+        self._loop.add_reader(daemon.link.fileno(), lambda: None)  # each turn reads all links
+        if self._is_stopping:
+            os.kill(daemon.pid, signal.SIGTERM)
+        return daemon
+
+    def _pass_on(self, line: str, connection: int) -> bool:
+        daemon = self._daemon
+        is_there = daemon is not None and daemon.well_since is not None and not daemon.ending
+        return bool(daemon and is_there and daemon.send("request", connection, line=line))
+
+    # What a daemon says.
+
+    def _hear(self, daemon: DaemonProcess) -> None:
+        try:
+            for message, descriptors in daemon.messages():
+                self._on_message(daemon, message, descriptors)
+        except EOFError:
+            self._loop.remove_reader(daemon.link.fileno())
+
+    def _on_message(self, daemon: DaemonProcess, message: Message, descriptors: list[int]) -> None:
+        match message["kind"]:
+            case "hello":
+                self._on_hello(daemon, message)
+            case "ping":
+                self._on_ping(daemon, message)
+            case "hold":
+                self._hold(message["name"], descriptors.pop() if descriptors else None)
+            case "own" if self._cleaner is None:
+                self._inheritance["run_folder"] = message["run_folder"]
+                self._log.context = message["context"]
+                paths = [message["run_folder"], *message["files"]]
+                self._cleaner = Cleaner(paths, self._held.get(protocol.LOCK))
+            case "upgrade":
+                self._begin_upgrade(message["ticket"])
+            case "ending":
+                daemon.ending = message
+                if message["final"] and not daemon.is_on_trial:
+                    self._notifier.status(log.one_line(message["status"]))
+        for descriptor in descriptors:
+            os.close(descriptor)
+
+    def _on_hello(self, daemon: DaemonProcess, message: Message) -> None:
+        daemon.version, self._log.as_json = message["version"], message["as_json"]
+        self._inheritance.setdefault("version", daemon.version)  # the first one's is this code's
+        if daemon is self._daemon:
+            self._welcome(daemon)
+
+    def _welcome(self, daemon: DaemonProcess) -> None:
+        held = {**self._held, **({protocol.STDERR: 2} if daemon.is_on_trial else {})}
+        fields = {**self._inheritance, "is_on_trial": daemon.is_on_trial, "names": list(held)}
+        daemon.send("welcome", *held.values(), **fields)
+        daemon.is_welcomed = True
+        self._inheritance["number"] += 1
+
+    def _on_ping(self, daemon: DaemonProcess, message: Message) -> None:
+        now = self._last_ping = self._loop.time()
+        self._notifier.status(log.one_line(message["status"]))
+        if message["stopping"]:
+            self._stop()
+        if message["verdicts"] is None:
+            return
+        daemon.host_timeout = self._host_timeout = message["host_timeout"]
+        self._health.believe(message["verdicts"], now + policy.verdicts_last(self._host_timeout))
+        self._notifier.serving(message["serving"])
+        if daemon.well_since is None:
+            daemon.well_since, self._command = now, daemon.command
+            if daemon.is_on_trial:
+                daemon.is_on_trial = False
+                self._log.say("info", f"The daemon now runs trtd {daemon.version}.")
+                self._tell_of_upgrade(state="done")
+
+    def _hold(self, name: str, descriptor: int | None) -> None:
+        if name in self._held:
+            os.close(self._held.pop(name))
+        if descriptor is not None:
+            self._held[name] = descriptor
+            if name == protocol.HEALTH:
+                self._health.listen(socket.socket(fileno=os.dup(descriptor)))
+
+    # An upgrade: the installed code starts beside the daemon, which leaves only once it has.
+
+    def _begin_upgrade(self, ticket: str) -> None:
+        self._tell_of_upgrade(ticket=ticket, state="pending", reason="")
+        if self._is_stopping:
+            self._fail_upgrade("This member is stopping.")
+        elif self._candidate is None:
+            command = programs.installed(self._program)
+            self._log.say("info", f"Starting the installed code, {command[0]}.")
+            try:
+                self._candidate = self._spawn(command, is_on_trial=True)
+            except OSError as error:
+                self._fail_upgrade(f"The installed code could not be started: {error.strerror}.")
+
+    def _hand_over(self, candidate: DaemonProcess, elapsed: float) -> None:
+        daemon = self._daemon
+        if daemon is None:
+            self._daemon, self._candidate = candidate, None
+            self._welcome(candidate)
+        elif daemon.leaving_for is None:
+            if daemon.well_since is not None and daemon.send("leave"):
+                daemon.leaving_for = 0.0
+        else:
+            daemon.leaving_for += elapsed
+            if daemon.leaving_for >= policy.frozen_after(self._host_timeout):
+                daemon.kill("did not make way for the installed code, and has been killed")
+
+    def _fail_upgrade(self, reason: str) -> None:
+        remedy = "The version that ran before goes on."
+        self._log.say("warning", reason, cause=UPGRADE_FAILED, remedy=remedy)
+        self._tell_of_upgrade(state="failed", reason=reason)
+
+    def _tell_of_upgrade(self, **news: str) -> None:
+        upgrade = self._inheritance["upgrade"] = {**self._inheritance.get("upgrade", {}), **news}
+        if self._daemon and self._daemon.is_welcomed:
+            self._daemon.send("upgrade", **upgrade)
+
+    # Signals, and the ends of children.
+
+    def _on_signals(self) -> None:
+        if set(os.read(self._signals, 4096)) != {signal.SIGCHLD}:
+            self._stop()
+        self._reap()
+
+    def _stop(self) -> None:
+        if not self._is_stopping:
+            self._is_stopping = True
+            self._notifier.stopping()
+            for each in self._daemons():
+                os.kill(each.pid, signal.SIGTERM)
+
+    def _reap(self) -> None:
+        sessions = set()
+        for pid, code in processes.reap():
+            if daemon := next((each for each in self._daemons() if each.pid == pid), None):
+                self._on_exit(daemon, code)
+            else:
+                sessions.add(pid)
+        if sessions or self._orphaned:  # the ranks of a keeper that was killed
+            left = processes.children()
+            self._orphaned = (self._orphaned | sessions) & set(left.values())
+            processes.kill([pid for pid, session in left.items() if session in self._orphaned])
+
+    def _on_exit(self, daemon: DaemonProcess, code: int) -> None:
+        is_candidate = daemon is self._candidate
+        if is_candidate:
+            self._candidate = None
+        else:
+            self._daemon = None  # first, since its pid is no longer this process's to signal
+            self._hear(daemon)
+        reason, how = daemon.how_it_ended(code)
+        output = daemon.early_output()
+        self._loop.remove_reader(daemon.link.fileno())
+        daemon.close()
+        if daemon.is_on_trial and not (self._is_stopping and code == 0):
+            if output:
+                self._log.say("info", f"The installed code wrote: {output}")
+            self._fail_upgrade(f"The installed code's daemon {how}.")
+        elif daemon.ending.get("final"):
+            self._exit_status = code if code >= 0 else 1
+        elif daemon.ending.get("for_upgrade"):
+            self._count("upgrade", "made way for the installed code")
+        elif "version" not in self._inheritance and code >= 0:  # such as after --help
+            self._exit_status = code
+        elif not is_candidate:
+            self._after_death(reason, how, daemon.well_since)
+
+    def _after_death(self, reason: str, how: str, well_since: float | None) -> None:
+        now = self._loop.time()
+        well_for = None if well_since is None else now - well_since
+        self._streak = streak = policy.after_death(self._streak, reason, well_for, now)
+        what = f"The daemon {how}" + (
+            f", which makes {streak.deaths} in a row" if streak.deaths > 1 else ""
+        )
+        if self._is_stopping and self._cleaner is None:  # no daemon has started anything yet
+            self._exit_status = 0
+        elif policy.gives_up(streak, self._host_timeout, now):
+            event = f"{what}. It is not started again, and this host's ranks are ended."
+            self._log.say("error", event, cause=GIVEN_UP, remedy=_REMEDY)
+            self._notifier.status(log.one_line(f"Failed. {event}"))
+            self._exit_status = 1
+        else:
+            self._log.say("warning", f"{what}. It is started again.", cause=DIED, remedy=_REMEDY)
+            self._count(reason, how)
+            self._start_at = now + policy.restart_delay(streak)
+
+    def _count(self, reason: str, how: str) -> None:
+        self._inheritance["restarts"][reason] += 1
+        last_end = {"reason": reason, "how": how, "at": time.time()}
+        self._inheritance["last_end"] = {**last_end, "silent_since": self._last_ping}
+
+    def _leave_nothing(self) -> None:
+        """End every descendant and remove the files, without waiting for one that cannot die."""
+        self._health.close()
+        processes.kill([each.pid for each in self._daemons()])
+        os.close(self._lifeline)
+        for name in self._held.keys() - {protocol.LOCK}:
+            self._hold(name, None)
+        cleaner = self._cleaner.pid if self._cleaner else None
+        self._await_children(spared=cleaner, by_force=False)
+        self._await_children(spared=cleaner, by_force=True)
+        if self._cleaner:
+            self._cleaner.begin()
+            self._await_children(spared=None, by_force=False)
+
+    def _await_children(self, *, spared: int | None, by_force: bool) -> None:
+        deadline = time.monotonic() + _KEEPERS_SECONDS
+        while (left := processes.children().keys() - {spared}) and time.monotonic() < deadline:
+            if by_force:
+                processes.kill(left)
+            if not list(processes.reap()):
+                time.sleep(0.005)
