@@ -35,7 +35,7 @@ def test_a_drain_waits_for_a_paused_stream_and_not_for_an_idle_connection(
         monkeypatch.setattr(it.watcher, "connections", looking)
         process = Process.child_of(os.getpid(), it.process.pid)
         process.on_exit(lambda: None)
-        draining = it.start(it.server.drain(it.spec, process, it.watcher, None))
+        draining = it.start(it.server.drain(it.spec, process, it.watcher, None, None))
         await until(lambda: sum(len(each) == 2 for each in looks) > 10, "the drain to wait")
         assert not draining.done()
 

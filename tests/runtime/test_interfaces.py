@@ -97,7 +97,7 @@ class StandInServer(Server):
 
         return SimpleNamespace(watch=watch, counts_iterations=True, latency=None)
 
-    async def drain(self, spec, server, watcher, tasks):
+    async def drain(self, spec, server, watcher, tasks, held):
         server.send_signal(signal.SIGINT)
         await server.exited.wait()
 

@@ -219,7 +219,7 @@ async def test_a_rank_that_kills_itself_after_a_fatal_line_has_ended_of_that(rig
         (LaunchContext, "write_files"),
         (LaunchContext, "make_logs"),
         (LaunchContext, "commands"),
-        (asyncio, "start_unix_server"),
+        (KeeperClient, "open"),
     ],
     ids=lambda part: part[1],
 )
@@ -235,7 +235,7 @@ async def test_any_failure_to_prepare_is_answered(rig, monkeypatch, part):
 
 @pytest.mark.parametrize(
     ("part", "cause"),
-    [((MpirunJob, "head_command"), "launch-failed"), ((RankMonitor, "add"), "mpirun-exited")],
+    [((MpirunJob, "head_command"), "launch-failed"), ((RankMonitor, "take"), "launch-failed")],
     ids=["command", "rank"],
 )
 @released
@@ -357,11 +357,11 @@ async def test_a_drain_that_fails_still_waits_for_the_server(rig, monkeypatch):
 @pytest.mark.parametrize(
     ("part", "times"),
     [
-        ((RankMonitor, "report_deaths"), None),
+        ((RankMonitor, "close"), None),
         ((KeeperClient, "end"), 2),
-        ((KeeperClient, "reports"), None),
+        ((KeeperClient, "reports"), 2),
     ],
-    ids=["deaths", "end", "reports"],
+    ids=["close", "end", "reports"],
 )
 @released
 async def test_a_release_ends_the_processes_whatever_fails(rig, monkeypatch, part, times):
@@ -371,6 +371,19 @@ async def test_a_release_ends_the_processes_whatever_fails(rig, monkeypatch, par
     assert not psutil.pid_exists(pid)
     assert len(rig.seen(events.Released)) == 1
     assert was_reported(rig)
+
+
+@released
+async def test_a_release_ends_the_processes_though_no_report_can_be_read(rig, monkeypatch):
+    break_it(monkeypatch, KeeperClient, "reports")
+    monkeypatch.setattr(MpirunJob, "remote_command", lambda job, _: job.head_command())
+    rig.script("server", f"#!/bin/sh\necho $$\n{IDLE}\n")
+    rig.prepare()
+    await rig.event(events.Prepared)
+    rig.launch.perform(actions.RunRemoteCommand(""))
+    pid = int(await until(rig.log.read_text))
+    await rig.release()
+    assert (psutil.pid_exists(pid), was_reported(rig)) == (False, True)
 
 
 @released

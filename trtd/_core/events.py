@@ -189,6 +189,7 @@ class Faulted:
     weight: Weight
     rank: int | None = None
     lines: tuple[str, ...] = ()
+    ago: float = 0.0  # in seconds, if it happened while no daemon was there
 
 
 @dataclass(frozen=True)

@@ -3,10 +3,14 @@
 import ctypes
 import fcntl
 import os
+import select
 import struct
+from typing import TYPE_CHECKING
 
-from trtd._causes import Cause
-from trtd._findings import Finding
+from trtd._host import procfs
+
+if TYPE_CHECKING:
+    from trtd._findings import Finding
 
 _SEND_SIGNAL, _OPEN, _GETFD = 424, 434, 438  # on every architecture
 _GET_INFO, _INFO_EXIT = 0xC040FF0B, 1 << 3
@@ -16,6 +20,32 @@ _syscall = ctypes.CDLL(None, use_errno=True).syscall
 
 def of(pid: int) -> int:
     return _call(_OPEN, pid, 0)
+
+
+def of_child(parent: int, pid: int) -> int | None:
+    """Return a pidfd, or None if the process has gone or is no child of `parent`."""
+    try:
+        pidfd = of(pid)
+    except ProcessLookupError:
+        return None
+    if procfs.parent_of(pid) == parent:
+        return pidfd
+    os.close(pidfd)
+    return None
+
+
+def has_exited(pidfd: int) -> bool:
+    poll = select.poll()
+    poll.register(pidfd, select.POLLIN)
+    return bool(poll.poll(0))
+
+
+def exit_code(pidfd: int, pid: int) -> int | None:
+    """Return the exit code, negative for a signal. Older kernels lose it once it is reaped."""
+    fields = procfs.stat_fields(pid)
+    if (status := exit_status(pidfd)) is None and fields[:1] == ["Z"]:
+        status = int(fields[procfs.EXIT_STATUS])
+    return None if status is None else os.waitstatus_to_exitcode(status)
 
 
 def send_signal(pidfd: int, number: int) -> None:
@@ -43,8 +73,11 @@ def _call(*arguments: int) -> int:
     return result
 
 
-def obstacles() -> tuple[Finding, ...]:
+def obstacles() -> "tuple[Finding, ...]":
     """Return an error if this kernel, or this container, does not allow pidfds."""
+    from trtd._causes import Cause  # the keeper imports this module, and has no other package
+    from trtd._findings import Finding
+
     try:
         descriptor = of(os.getpid())
         try:

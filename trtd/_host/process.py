@@ -4,17 +4,16 @@ import asyncio
 import collections
 import contextlib
 import os
-import select
 import signal
 from collections.abc import Callable, Mapping
 
-from trtd._host import pidfd
+from trtd._host import pidfd, procfs
 
-_PARENT, _EXIT_STATUS = 1, 49  # among stat_fields
+read, stat_fields = procfs.read, procfs.stat_fields
 
 
 class Process:
-    """A descendant of this daemon, held by pidfd."""
+    """A process of trtd's own, held by pidfd."""
 
     def __init__(self, pid: int, descriptor: int) -> None:
         self.pid = pid
@@ -24,14 +23,8 @@ class Process:
     @classmethod
     def child_of(cls, parent: int, pid: int) -> "Process | None":
         """Return the process `pid`, or None if it has gone or is no child of `parent`."""
-        try:
-            process = cls(pid, pidfd.of(pid))
-        except ProcessLookupError:
-            return None
-        if _parent_of(pid) == parent:
-            return process
-        os.close(process.descriptor)
-        return None
+        descriptor = pidfd.of_child(parent, pid)
+        return None if descriptor is None else cls(pid, descriptor)
 
     def on_exit(self, callback: Callable[[], None]) -> None:
         loop = asyncio.get_running_loop()
@@ -49,16 +42,11 @@ class Process:
         return self.exited.is_set()
 
     def has_exited(self) -> bool:
-        poll = select.poll()
-        poll.register(self.descriptor, select.POLLIN)
-        return bool(poll.poll(0))
+        return pidfd.has_exited(self.descriptor)
 
     def exit_code(self) -> int | None:
         """Return the exit code, negative for a signal. Older kernels lose it once it is reaped."""
-        fields = stat_fields(self.pid)
-        if (status := pidfd.exit_status(self.descriptor)) is None and fields[:1] == ["Z"]:
-            status = int(fields[_EXIT_STATUS])
-        return None if status is None else os.waitstatus_to_exitcode(status)
+        return pidfd.exit_code(self.descriptor, self.pid)
 
     def send_signal(self, number: signal.Signals) -> None:
         with contextlib.suppress(ProcessLookupError):
@@ -69,28 +57,9 @@ class Process:
         os.close(self.descriptor)
 
 
-def read(pid: int, name: str) -> str:
-    """Return a file of /proc/PID. Empty if the process has gone, or if the kernel refuses."""
-    try:
-        with open(f"/proc/{pid}/{name}", errors="replace") as file:
-            return file.read()
-    except OSError:
-        return ""
-
-
-def stat_fields(pid: int) -> list[str]:
-    """Return the fields of /proc/PID/stat from the state on. Empty if the process has gone."""
-    return read(pid, "stat").rpartition(")")[2].split()
-
-
 def children_by_parent() -> Mapping[int | None, list[int]]:
     """Return the pids of every process's children. It walks all of /proc."""
     children = collections.defaultdict(list)
-    for pid in (int(name) for name in os.listdir("/proc") if name.isdigit()):
-        children[_parent_of(pid)].append(pid)
+    for pid in procfs.pids():
+        children[procfs.parent_of(pid)].append(pid)
     return children
-
-
-def _parent_of(pid: int) -> int | None:
-    fields = stat_fields(pid)
-    return int(fields[_PARENT]) if fields else None

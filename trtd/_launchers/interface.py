@@ -2,7 +2,7 @@
 
 The head runs the launcher's command. For each other host, the launcher hands a remote command to
 the head's launch socket, where it would call ssh, and that host's member runs it. For each rank it
-starts `_runtime/rank_wrapper.py`, which asks its own member for the server's command.
+starts `_runtime/rank_wrapper.py`, which asks its host's keeper for the server's command.
 
 A launcher may also start one wrapper for several ranks, and may know its remote commands at once.
 """

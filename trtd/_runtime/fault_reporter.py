@@ -3,6 +3,7 @@
 import asyncio
 import collections
 import os
+import time
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -16,6 +17,7 @@ from trtd._runtime import faults, logs
 from trtd._runtime.faults import LocalFault
 from trtd._runtime.launch_context import LaunchContext
 from trtd._runtime.log_follower import FatalMatch, LogFollower
+from trtd._runtime.manifest import Notes, Told
 from trtd._spec.secrets import redact
 
 T = TypeVar("T")
@@ -32,7 +34,8 @@ _KEPT_LINES, _LINE_LIMIT = 20, 400
 class FaultReporter:
     """Turns each fault into an event with its cause and the log's last lines.
 
-    The events keep the order of the faults, since of equal weights the first is the cause.
+    The events keep the order of the faults, since of equal weights the first is the cause. What a
+    successor needs to go on goes into the notes.
     """
 
     def __init__(
@@ -41,6 +44,7 @@ class FaultReporter:
         tasks: Tasks,
         emit: Callable[[events.Event], None],
         have_loaded: "asyncio.Future[None]",
+        notes: Notes,
         flush_log: Callable[[int], Awaitable[None]],
     ) -> None:
         self.log_folder = context.scratch.folder  # until `use_logs`
@@ -52,7 +56,8 @@ class FaultReporter:
         self._flush_log = flush_log
         self._followers: dict[int, LogFollower] = {}
         self._last: asyncio.Task[None] | None = None
-        self._expects_deaths = self._expects_worker_deaths = False
+        self._notes = notes
+        self._told_before = {each.message for each in notes.told}
         hang_timeout = context.spec.timeouts.until_hung(counts_iterations=True)
         self._hang_seconds = int(hang_timeout) + _CRASH_SECONDS
         # The logs' sizes at each second since the model has loaded.
@@ -69,7 +74,22 @@ class FaultReporter:
                 self._context.server.fatal_lines,
                 is_loading=self._is_loading,
                 same_zone=env.get("TZ") == os.environ.get("TZ"),
+                start=self._notes.positions.get(rank),
             )
+        for sizes, seconds in zip(self._notes.sizes, (1, _CRASH_SECONDS), strict=False):
+            self._sizes += [{folder / name: size for name, size in sizes.items()}] * seconds
+
+    def update_notes(self) -> None:
+        """Note how far the logs have been read, and which of their lines are old."""
+        self._notes.positions = {rank: each.position for rank, each in self._followers.items()}
+        if kept := list(self._sizes):
+            marks = (kept[-seconds:][0] for seconds in (self._hang_seconds, _CRASH_SECONDS))
+            self._notes.sizes = [{log.name: size for log, size in each.items()} for each in marks]
+
+    def repeat_told(self) -> None:
+        """Emit the faults that earlier daemons have explained, since they may have been lost."""
+        for told in self._notes.told:
+            self._emit(replace(told.event, ago=max(time.time() - told.at, 0)))
 
     async def cap_logs(self) -> None:
         """Keep the logs within their size, and note their sizes once the model serves."""
@@ -96,19 +116,22 @@ class FaultReporter:
         self._last = self._tasks.start(self._explain_hang(rank, after=self._last))
 
     def report(self, fault: LocalFault) -> None:
+        if fault.finding.message in self._told_before:
+            return
         if fault.rank is not None:
             fault = replace(fault, log=logs.rank_log(self._context.group_of(fault.rank)[0]))
-        is_expected = self._expects_deaths or (fault.is_worker and self._expects_worker_deaths)
+        notes = self._notes
+        is_expected = notes.expects_deaths or (fault.is_worker and notes.expects_worker_deaths)
         reporting = self._explain(fault, is_expected=is_expected, after=self._last)
         self._last = self._tasks.start(reporting)
 
     def expect_deaths(self) -> None:
         """Report all later faults as secondary."""
-        self._expects_deaths = True
+        self._notes.expects_deaths = True
 
     def expect_worker_deaths(self) -> None:
         """Report them as secondary. A server that stops kills its slow workers, and still sends."""
-        self._expects_worker_deaths = True
+        self._notes.expects_worker_deaths = True
 
     def report_probe_error(self, error: str) -> None:
         text = redact(error, self._context.launch_inputs.secrets)[:_LINE_LIMIT]
@@ -125,11 +148,12 @@ class FaultReporter:
     async def _explain(
         self, fault: LocalFault, *, is_expected: bool, after: "asyncio.Task[None] | None"
     ) -> None:
+        message, ago = fault.finding.message, fault.ago
+        at = time.time() - ago
         with self._tasks.reporting():  # a fault is reported even if its cause cannot be found
             fault = await self._with_cause(fault)
-        await self._emit_fault(
-            replace(fault, weight=Weight.SECONDARY) if is_expected else fault, after
-        )
+        fault = replace(fault, weight=Weight.SECONDARY if is_expected else fault.weight, ago=ago)
+        self._notes.told.append(Told(message, await self._emit_fault(fault, after), at))
 
     async def _with_cause(self, fault: LocalFault) -> LocalFault:
         """Return the fault with what its log says of the cause.
@@ -180,14 +204,20 @@ class FaultReporter:
         elif after:
             await asyncio.wait([after])
 
-    async def _emit_fault(self, fault: LocalFault, after: "asyncio.Task[None] | None") -> None:
+    async def _emit_fault(
+        self, fault: LocalFault, after: "asyncio.Task[None] | None"
+    ) -> events.Faulted:
         kept: tuple[str, ...] = ()
         with self._tasks.reporting():
             lines = await _in_time(self._tail(fault.log)) or []
             kept = tuple(line[:_LINE_LIMIT] for line in lines[-_KEPT_LINES:])
         if after:
             await asyncio.wait([after])
-        self._emit(events.Faulted(self._generation, fault.finding, fault.weight, fault.rank, kept))
+        event = events.Faulted(
+            self._generation, fault.finding, fault.weight, fault.rank, kept, fault.ago
+        )
+        self._emit(event)
+        return event
 
     async def _evidence(self, fault: LocalFault) -> tuple[FatalMatch | None, list[str]]:
         """Return the rank's first fatal line, and the recent lines of the fault's log."""

@@ -45,6 +45,7 @@ class LocalFault:
     is_worker: bool = False  # its log is shared, so a fatal line there may follow from its death
     # Only the log of the workers' parent says which of them ended first, or with what exit code.
     needs_logged_death: bool = False
+    ago: float = 0.0  # in seconds, if it happened before this daemon attached
 
 
 def of_server(rank: int, code: int | None, *, loading: bool = False) -> LocalFault:
@@ -140,6 +141,20 @@ def of_keeper(launcher: Launcher, code: int | None) -> LocalFault:
     message = f"The trtd process that parents this host's ranks {_ended(code)}."
     finding = Finding(cause=Cause.KEEPER_DEAD, message=message, remedy=_FIND_KILLER)
     return LocalFault(finding, Weight.KILLED, None, launcher.remote_process)
+
+
+def of_unready_keeper(launcher: Launcher) -> LocalFault:
+    message = "A new daemon found no keeper that was ready to hand the ranks over."
+    remedy = "Find why the daemon ended in trtd's log, and whether someone stopped the keeper."
+    finding = Finding(cause=Cause.KEEPER_DEAD, message=message, remedy=remedy)
+    return LocalFault(finding, Weight.LOST, None, launcher.remote_process)
+
+
+def of_lease(launcher: Launcher) -> LocalFault:
+    message = "No daemon worked on this host for too long, so the keeper has ended the ranks."
+    remedy = "Find why the daemon crashed or stood still in trtd's log."
+    finding = Finding(cause=Cause.LEASE_EXPIRED, message=message, remedy=remedy)
+    return LocalFault(finding, Weight.LOST, None, launcher.remote_process)
 
 
 def of_frozen(rank: int, what: str) -> LocalFault:

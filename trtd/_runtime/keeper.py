@@ -1,24 +1,30 @@
 """The keeper: the parent of all that one generation runs on one host.
 
-It starts what each line of its input asks for, and reports each exit on its output. When its input
-closes, which the daemon's death does too, it kills its descendants and removes the generation's
-files. It inherits the GPUs' locks, so they are held until then.
+It outlives the daemon that starts it, and serves one daemon after another on its socket. It kills
+its descendants and removes the generation's files on order, when the supervisor ends, or when its
+lease runs out. It inherits the GPUs' locks, so they are held until then.
 
-It runs as a program of its own, and imports only the standard library.
+It runs as a program of its own, and what it imports needs only the standard library.
 """
 
 import contextlib
 import ctypes
-import json
 import os
-import select
 import shutil
 import signal
+import socket
 import sys
 import time
-from typing import Any
 
-STRAY_LIST = "stray"  # ends the name of a file that lists others, each by its inode and name
+if __name__ == "__main__":  # it is started with no packages on its path
+    sys.path.append(os.path.abspath(f"{__file__}/../../.."))
+
+from trtd._host import procfs
+from trtd._runtime.keeper_service import KeeperService
+
+# Each ends the name of one of the generation's files.
+SOCKET = "keeper"
+STRAY_LIST = "stray"  # lists other files, each by its inode and name
 _PR_SET_CHILD_SUBREAPER = 36
 _POLL_SECONDS = 0.002
 _SLOWEST_POLL_SECONDS = 0.2
@@ -29,15 +35,6 @@ def adopt_orphans() -> None:
     ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, *map(ctypes.c_ulong, (1, 0, 0, 0)))
 
 
-def _stat_fields(pid: int) -> list[bytes]:
-    """Return the fields of /proc/PID/stat from the state on. Empty if the process has gone."""
-    try:
-        with open(f"/proc/{pid}/stat", "rb") as file:
-            return file.read().rpartition(b")")[2].split()
-    except OSError:
-        return []
-
-
 def end_children(session: int | None = None) -> None:
     """Kill this process's children, and then those that they leave behind, until none is left.
 
@@ -45,7 +42,7 @@ def end_children(session: int | None = None) -> None:
     until it is reaped. A group dies at once, so none of it logs errors about the others' deaths.
     """
     pause = _POLL_SECONDS
-    while children := _children(session):
+    while children := procfs.find(parent=os.getpid(), session=session):
         for pid in children:
             with contextlib.suppress(PermissionError, ProcessLookupError):
                 os.killpg(pid, signal.SIGKILL)
@@ -77,76 +74,17 @@ def _remove_listed(path: str) -> None:
                 os.unlink(listed)
 
 
-def _children(session: int | None) -> list[int]:
-    everyone = (
-        (int(name), _stat_fields(int(name))) for name in os.listdir("/proc") if name.isdigit()
-    )
-    return [
-        pid
-        for pid, fields in everyone
-        if fields and int(fields[1]) == os.getpid() and session in (None, int(fields[3]))
-    ]
-
-
-def _start(order: dict[str, Any]) -> int:
-    return os.posix_spawn(
-        order["argv"][0],
-        order["argv"],
-        order["env"],
-        file_actions=[
-            (os.POSIX_SPAWN_OPEN, 0, os.devnull, os.O_RDONLY, 0),
-            (os.POSIX_SPAWN_OPEN, 1, order["log"], os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o640),
-            (os.POSIX_SPAWN_DUP2, 1, 2),
-        ],
-        setpgroup=0,  # what a child sends to its group must not reach the keeper
-        setsigdef=(signal.SIGPIPE, signal.SIGXFSZ),
-    )
-
-
-def _report(**fields: object) -> None:
-    os.write(1, json.dumps(fields).encode() + b"\n")
-
-
-def _reap(names: dict[int, str]) -> None:
-    with contextlib.suppress(ChildProcessError):
-        while (child := os.waitpid(-1, os.WNOHANG))[0]:
-            if name := names.pop(child[0], None):
-                _report(name=name, status=os.waitstatus_to_exitcode(child[1]))
-
-
-def _serve() -> None:
-    signals, wakeup = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
-    signal.set_wakeup_fd(wakeup)
-    for number in (signal.SIGCHLD, signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
-        signal.signal(number, lambda *_: None)
-    names: dict[int, str] = {}
-    unread = b""
-    while True:
-        if signals in select.select([0, signals], [], [])[0]:
-            if set(os.read(signals, 4096)) != {signal.SIGCHLD}:
-                return
-            _reap(names)
-            continue
-        if not (data := os.read(0, 65536)):
-            _reap(names)  # what has ended by itself may be the first fault
-            return
-        *lines, unread = (unread + data).split(b"\n")
-        for order in map(json.loads, lines):
-            try:
-                names[_start(order)] = order["name"]
-            except OSError as error:
-                _report(name=order["name"], error=error.strerror)
-
-
-def main(prefix: str, *locks: str) -> None:
-    for lock in locks:
-        os.set_inheritable(int(lock), False)
+def main(prefix: str, lease: str, listener: str, lifeline: str, *locks: str) -> None:
+    for descriptor in (listener, lifeline, *locks):
+        os.set_inheritable(int(descriptor), False)
     adopt_orphans()
+    service = KeeperService(socket.socket(fileno=int(listener)), int(lifeline), float(lease))
     try:
-        with contextlib.suppress(BrokenPipeError):
-            _serve()
+        service.run()
     finally:
         signal.set_wakeup_fd(-1)
+        with contextlib.suppress(OSError):
+            os.unlink(prefix + SOCKET)  # no daemon should wait for its answer now
         end_children()
         remove_files(prefix)
 

@@ -1,7 +1,9 @@
 """Runs one generation on this host: it performs the member's actions, and emits what happens."""
 
 import asyncio
+import os
 import signal
+import socket
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -9,23 +11,41 @@ from pathlib import Path
 from trtd._aio import Tasks, in_thread
 from trtd._core import actions, events
 from trtd._findings import TrtdError
-from trtd._runtime import faults, logs
+from trtd._runtime import faults, keeper_lease, keeper_reports, logs, manifest, rank_orders
 from trtd._runtime.fault_reporter import FaultReporter
+from trtd._runtime.handover import Kept
 from trtd._runtime.keeper_client import KeeperClient
 from trtd._runtime.launch_context import LaunchContext
-from trtd._runtime.launch_socket import LaunchSocket
+from trtd._runtime.launcher_monitor import LauncherMonitor
+from trtd._runtime.manifest import Notes
 from trtd._runtime.rank_monitor import RankMonitor
 from trtd._runtime.stray_files import StrayFiles
 from trtd._servers.interface import Watcher
+from trtd._spec.schema import Timeouts
 
 _LOG_DEADLINE = 2.0
 _LAST_REPORTS = 2.0  # seconds to read the last reports of a keeper that has ended
 
 
+class _HeldConnections:
+    def __init__(self, keeper: KeeperClient) -> None:
+        self._keeper = keeper
+        self.inherited: list[socket.socket] = []
+
+    def add(self, connection: socket.socket) -> None:
+        self._keeper.send("hold", [connection.fileno()])
+
+    def close(self) -> None:
+        while self.inherited:
+            self.inherited.pop().close()
+
+
 class Launch:
     """One generation's processes on this host, from their preparation to their release.
 
-    Whatever fails in it, the core gets the event that it waits for.
+    Whatever fails in it, the core gets the event that it waits for. Only Release ends the
+    processes: if the daemon ends, a successor's Launch goes on from what the keeper has `kept`.
+    That one emits all events again, and takes actions that its predecessor may have performed.
     """
 
     def __init__(
@@ -34,6 +54,7 @@ class Launch:
         owner: Tasks,
         emit: Callable[[events.Event], None],
         on_logs_lost: Callable[[OSError | None], None],
+        kept: Kept | None = None,
     ) -> None:
         self.context = context
         self._generation = context.generation
@@ -43,14 +64,20 @@ class Launch:
         self._tasks = Tasks(owner.on_crash)  # for tasks that a release cancels
         self._keeper = KeeperClient(context)
         self._have_loaded: asyncio.Future[None] = asyncio.get_running_loop().create_future()
-        self._reporter = FaultReporter(context, owner, emit, self._have_loaded, self._flush_log)
+        self._notes = kept.notes if kept else Notes()
+        self._reporter = FaultReporter(
+            context, owner, emit, self._have_loaded, self._notes, self._flush_log
+        )
+        report = self._reporter.report
         self._stray_files = StrayFiles(context.scratch, context.server.stray_files)
         self._ranks = RankMonitor(
-            context, self._stray_files, self._tasks, emit, self._reporter.report, self._have_loaded
+            context, self._keeper, self._stray_files, self._tasks, emit, report, self._have_loaded
         )
-        self._launch_socket = LaunchSocket(
-            context, self._ranks, self._tasks, emit, self._reporter.report
-        )
+        self._launcher = LauncherMonitor(context, self._keeper, emit, report)
+        self._held = _HeldConnections(self._keeper)
+        self._caught_up = asyncio.Event()  # with the keeper's reports from before this daemon
+        self._has_supervisor = bool(kept or context.supervisor)
+        self.use_timeouts(context.spec.timeouts)
         self._watcher: Watcher = context.server.watcher(
             context.spec,
             context.launch_inputs.model,
@@ -60,8 +87,10 @@ class Launch:
         )
         self._probing: asyncio.Task[None] | None = None
         self._following: asyncio.Task[None] | None = None
-        self._releasing = False
-        self._preparing = owner.start(self._prepare())
+        self._releasing = self._has_lost_lease = False
+        if kept:
+            self._attach(kept)
+        self._preparing = owner.start(self._resume() if kept else self._prepare())
 
     @property
     def log_folder(self) -> Path:
@@ -84,11 +113,13 @@ class Launch:
                 self._probing = self._tasks.supervise(self._probe) if on else None
             case actions.Loaded() if not self._have_loaded.done():
                 self._have_loaded.set_result(None)
+                self._notes.has_loaded = True
+                self._save_notes()
             case actions.SaveStacks():
                 self._tasks.start(self._save_stacks())
             case actions.DrainRequests():
                 self._tasks.start(self._drain())
-            case actions.Release():
+            case actions.Release() if not self._releasing:
                 self._releasing = True
                 self._owner.supervise(self._release)
 
@@ -99,24 +130,68 @@ class Launch:
             victim.send_signal(signal.SIGKILL)
         return victim is not None
 
+    def use_timeouts(self, timeouts: Timeouts) -> None:
+        """Fit the keeper's lease to these, which a reload may change under running ranks."""
+        self._lease = keeper_lease.length(timeouts.host, has_supervisor=self._has_supervisor)
+
+    def extend_lease(self, seconds: float) -> None:
+        """Have the keeper wait so long for a successor, before a planned restart."""
+        self._save_notes()
+        self._keeper.send("extend", seconds=seconds)
+
     async def _prepare(self) -> None:
         try:
             await in_thread(self.context.prepare_launcher)
-            await self._keeper.start()
+            self._keeper.start(self._lease)
+            self._tasks.supervise(self._renew_lease)
             await in_thread(self.context.write_files)
             await in_thread(self._stray_files.open)
             self._reporter.use_logs(await self._make_logs())
-            await self._launch_socket.open(self.log_folder)
+            orders = await in_thread(partial(rank_orders.of, self.context, self.log_folder))
+            self._keeper.open(orders, manifest.encode(manifest.of(self.context, self.log_folder)))
         except TrtdError as error:
             self._emit(events.NotPrepared(self._generation, error.findings))
         except Exception as error:  # noqa: BLE001 - the core waits for an answer
             self._emit(events.NotPrepared(self._generation, (faults.unprepared(error),)))
             self._owner.on_crash(error)
         else:
-            self._following = self._owner.supervise(self._follow_keeper)
-            self._tasks.supervise(self._reporter.cap_logs)
-            self._tasks.supervise(self._reporter.follow_logs)
-            self._emit(events.Prepared(self._generation))
+            await self._watch()
+
+    def _attach(self, kept: Kept) -> None:
+        self._reporter.use_logs(kept.log_folder)
+        if kept.notes.has_loaded:
+            self._have_loaded.set_result(None)
+        if kept.notes.has_loaded or kept.notes.has_served:
+            self._watcher.take_over(counts_iterations=kept.notes.counts_iterations)
+        self._keeper.attach(kept.connection, kept.process)
+
+    async def _resume(self) -> None:
+        self._tasks.supervise(self._renew_lease)
+        if self.log_folder == self.context.scratch.folder:
+            self._on_logs_lost(OSError())
+        await self._watch()
+
+    async def _watch(self) -> None:
+        """Emit Prepared, and then all that has happened under the keeper and will happen."""
+        self._following = self._owner.supervise(self._follow_keeper)
+        self._tasks.start(self._watch_ranks())
+        self._emit(events.Prepared(self._generation))
+        self._reporter.repeat_told()
+
+    async def _watch_ranks(self) -> None:
+        await self._caught_up.wait()
+        for work in (self._ranks.scan, self._reporter.cap_logs, self._reporter.follow_logs):
+            self._tasks.supervise(work)
+
+    async def _renew_lease(self) -> None:
+        while True:
+            self._keeper.send("renew", seconds=self._lease)
+            self._save_notes()
+            await asyncio.sleep(keeper_lease.RENEWAL_INTERVAL)
+
+    def _save_notes(self) -> None:
+        self._reporter.update_notes()
+        self._keeper.send("notes", notes=manifest.encode(self._notes))
 
     async def _make_logs(self) -> Path:
         """Return the logs' folder. If the disk fails or is slow, they go to /dev/shm."""
@@ -130,14 +205,16 @@ class Launch:
         return folder
 
     async def _flush_log(self, rank: int) -> None:
-        await self._launch_socket.flush(rank)
+        await self._launcher.flush(rank)
 
     async def _start_launcher(self) -> None:
         context = self.context
-        with self._tasks.reporting():
-            await context.server.wait_for_ports(
-                context.spec, context.host, lambda why: self._emit(events.Warned((why,)))
-            )
+        await self._caught_up.wait()
+        if not self._launcher.has_run(context.launcher.head_process):
+            with self._tasks.reporting():
+                await context.server.wait_for_ports(
+                    context.spec, context.host, lambda why: self._emit(events.Warned((why,)))
+                )
         self._emit(events.Warned(()))
         if not self._releasing:
             self._run(context.launcher.head_process, context.job.head_command)
@@ -146,33 +223,54 @@ class Launch:
 
     def _run(self, name: str, command: Callable[[], tuple[str, ...]]) -> None:
         try:
-            log = logs.path_of(self.log_folder, name)
-            self._keeper.run(name, command(), self.context.launcher_environment(), log)
+            env, log = self.context.launcher_environment(), logs.path_of(self.log_folder, name)
+            self._keeper.send("run", name=name, argv=command(), env=env, log=str(log))
         except Exception as error:  # noqa: BLE001 - the core calls this, and must not fail by it
             self._reporter.report(faults.of_failed_start(name, type(error).__name__))
             self._owner.on_crash(error)
 
     async def _follow_keeper(self) -> None:
-        launcher = self.context.launcher
         async for report in self._keeper.reports():
-            name = report["name"]
-            if "error" in report:
-                self._reporter.report(faults.of_failed_start(name, report["error"]))
-            else:
-                is_early = name == launcher.remote_process and self._launch_socket.awaits_ranks
-                fault = faults.of_launcher(launcher, name, report["status"], before_ranks=is_early)
-                self._reporter.report(fault)
-        if not self._releasing:
-            self._reporter.report(faults.of_keeper(launcher, await self._keeper.exit_code()))
+            try:
+                self._take(report)
+            except Exception as error:  # noqa: BLE001 - the later reports must still be read
+                self._owner.on_crash(error)
+                if isinstance(report, keeper_reports.Started):  # no one would watch that rank
+                    name = logs.rank_log(report.rank)
+                    self._reporter.report(faults.of_failed_start(name, type(error).__name__))
+        self._launcher.stop_flushing()
+        self._caught_up.set()
+        code = await self._keeper.exit_code()
+        if not (self._releasing or self._has_lost_lease):
+            self._reporter.report(faults.of_keeper(self.context.launcher, code))
+
+    def _take(self, report: keeper_reports.Report) -> None:
+        match report:
+            case keeper_reports.CaughtUp():
+                self._caught_up.set()
+            case keeper_reports.Held() if self._caught_up.is_set():
+                os.close(report.descriptors[0])  # this daemon's own, which it still has
+            case keeper_reports.Held():
+                self._held.inherited.append(socket.socket(fileno=report.descriptors[0]))
+            case keeper_reports.LeaseExpired():
+                self._has_lost_lease = True
+                self._reporter.report(faults.of_lease(self.context.launcher))
+            case _ if isinstance(report, keeper_reports.OfRanks):
+                self._ranks.take(report)
+            case _ if isinstance(report, keeper_reports.OfLauncher):
+                self._launcher.take(report)
 
     async def _probe(self) -> None:
         async for error in self._watcher.watch():
             if error is None:
-                self._emit(events.ProgressSeen(self._generation, self._watcher.counts_iterations))
+                counts = self._watcher.counts_iterations
+                self._notes.has_served, self._notes.counts_iterations = True, counts
+                self._emit(events.ProgressSeen(self._generation, counts))
             else:
                 self._reporter.report_probe_error(error)
 
     async def _save_stacks(self) -> None:
+        await self._caught_up.wait()
         with self._tasks.reporting():
             for fault in await self._ranks.frozen():  # before a debugger stops them itself
                 self._reporter.report(fault)
@@ -180,15 +278,18 @@ class Launch:
             for ranks in self.context.job.rank_groups:
                 self._reporter.report_hang(ranks[0])
             self._reporter.expect_deaths()  # the server may kill a process that a debugger holds
+            self._save_notes()
             await self._ranks.save_stacks(self.log_folder)
         self._emit(events.StepDone(self._generation, "examine"))
 
     async def _drain(self) -> None:
-        if server := self._ranks.server(0):
+        await self._caught_up.wait()
+        if (server := self._ranks.server(0)) and not server.has_exited():
             self._reporter.expect_worker_deaths()
+            self._save_notes()
             try:
                 await self.context.server.drain(
-                    self.context.spec, server, self._watcher, self._tasks
+                    self.context.spec, server, self._watcher, self._tasks, self._held
                 )
             except Exception as error:  # noqa: BLE001 - the requests must still finish
                 self._owner.on_crash(error)
@@ -203,18 +304,15 @@ class Launch:
         It is run again if the keeper fails to end them. No other failure delays it.
         """
         await asyncio.wait([self._preparing])
-        self._launch_socket.stop_answering()
         await self._tasks.cancel()
-        with self._owner.reporting():
-            self._ranks.report_deaths()
-        with self._owner.reporting():
-            self._ranks.close()
         await self._keeper.end()
         if self._following:
             await asyncio.wait([self._following], timeout=_LAST_REPORTS)
             self._following.cancel()
+        self._launcher.stop_flushing()
         with self._owner.reporting():
             await self._reporter.finish()
-        with self._owner.reporting():
-            self._launch_socket.close()
+        for close in (self._ranks.close, self._held.close, self._keeper.close):
+            with self._owner.reporting():
+                close()
         self._emit(events.Released(self._generation))

@@ -22,6 +22,14 @@ from trtd._survey.surveyor import LaunchInputs
 
 
 @dataclass(frozen=True, kw_only=True)
+class Supervision:
+    """What a keeper needs of the supervisor to outlive the daemon."""
+
+    pid: int
+    lifeline: int  # a descriptor that can be read once the supervisor is ending
+
+
+@dataclass(frozen=True, kw_only=True)
 class LaunchContext:
     """All that is settled about a launch on this host before any process starts."""
 
@@ -31,6 +39,7 @@ class LaunchContext:
     layout: Layout
     launch_inputs: LaunchInputs
     log_root: Path
+    supervisor: Supervision | None = None  # with none, the ranks end with this daemon
 
     @property
     def placement(self) -> HostPlacement:

@@ -110,6 +110,14 @@ def _is_genuine(stamp: bytes | None, time_format: str, origin: TextOrigin) -> bo
     return timedelta() <= late <= origin.written_before - origin.written_after + 2 * _CLOCK_SLACK
 
 
+@dataclass(frozen=True)
+class Position:
+    """How far a log is known to have no fatal line."""
+
+    offset: int  # of the start of a line
+    at: float  # in Unix time. What follows the offset was written later
+
+
 class LogFollower:
     """Reads what is added to one rank's log. Its methods block, and any thread may call them."""
 
@@ -121,17 +129,19 @@ class LogFollower:
         *,
         is_loading: Callable[[], bool],
         same_zone: bool = True,
+        start: Position | None = None,
     ) -> None:
         self.log = log
+        self.position = start or Position(0, datetime.now().timestamp())
         self._rank = rank
         self._table = table
         self._is_loading = is_loading
         self._same_zone = same_zone
         self._lock = threading.Lock()
-        self._offset = 0
+        self._offset = self.position.offset
         self._unfinished = b""  # the last line so far
         self._earlier = b""  # the whole lines before it, up to _EXCERPT bytes
-        self._read_at = datetime.now()
+        self._read_at = datetime.fromtimestamp(self.position.at)
         self._found: FatalMatch | None = None
 
     def look(self) -> FatalMatch | None:
@@ -154,11 +164,16 @@ class LogFollower:
         now, size = datetime.now(), os.fstat(file.fileno()).st_size
         if size < self._offset:  # someone else has emptied it
             self._offset, self._unfinished = 0, b""
+        if self._offset and not (self._earlier or self._unfinished):  # it goes on from another
+            file.seek(start := max(self._offset - _EXCERPT, 0))
+            self._earlier = file.read(self._offset - start)
         file.seek(self._offset)
         while data := file.read(min(_CHUNK, size - self._offset)):
             self._offset += len(data)
             self._search(data)
         self._read_at = now
+        if not self._found:
+            self.position = Position(max(self._offset - len(self._unfinished), 0), now.timestamp())
 
     def _search(self, data: bytes) -> None:
         if self._found:

@@ -1,6 +1,7 @@
 """Watches this host's ranks: each server process, and the processes that it cannot do without."""
 
 import asyncio
+import signal
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -12,13 +13,34 @@ from trtd._causes import Cause
 from trtd._core import events
 from trtd._core.incidents import Weight
 from trtd._host.process import Process
-from trtd._runtime import faults, logs, stack_dump
+from trtd._runtime import faults, keeper_reports, logs, manifest, stack_dump
 from trtd._runtime.faults import LocalFault
+from trtd._runtime.keeper_client import KeeperClient
+from trtd._runtime.keeper_reports import Role
 from trtd._runtime.launch_context import LaunchContext
 from trtd._runtime.stray_files import StrayFiles
 from trtd._servers.interface import LLM_API
 
 _SCAN_INTERVAL = 0.25
+
+
+class _KeptProcess(Process):
+    """A process whose end is taken from the keeper's reports, and so in the order that it came."""
+
+    def __init__(self, keeper: KeeperClient, pid: int, descriptor: int) -> None:
+        super().__init__(pid, descriptor)
+        self._keeper = keeper
+        self.code: int | None = None
+
+    def has_exited(self) -> bool:
+        return self.exited.is_set()
+
+    def exit_code(self) -> int | None:
+        return self.code
+
+    def send_signal(self, number: signal.Signals) -> None:
+        """Send it, unless this or an earlier daemon has. A second one may cut a drain short."""
+        self._keeper.send("signal", pid=self.pid, number=number)
 
 
 class _Vital(NamedTuple):
@@ -76,11 +98,12 @@ class _Family:
 
 
 class RankMonitor:
-    """Holds each rank's processes by pidfd, and reports the first of them that ends."""
+    """Has the keeper watch each rank's processes, and reports the first of them that ends."""
 
     def __init__(
         self,
         context: LaunchContext,
+        keeper: KeeperClient,
         stray_files: StrayFiles,
         tasks: Tasks,
         emit: Callable[[events.Event], None],
@@ -88,11 +111,14 @@ class RankMonitor:
         have_loaded: "asyncio.Future[None]",
     ) -> None:
         self._context = context
+        self._keeper = keeper
         self._stray_files = stray_files
         self._tasks = tasks
         self._emit = emit
         self._on_fault = on_fault
         self._families: dict[int, _Family] = {}  # by their first ranks
+        self._processes: dict[int, _KeptProcess] = {}  # by pid
+        self._has_ranks = asyncio.Event()
         self._have_loaded = have_loaded
 
     def server(self, rank: int) -> Process | None:
@@ -103,22 +129,32 @@ class RankMonitor:
         workers = (each.workers[rank] for each in self._families.values() if rank in each.workers)
         return next(workers, self.server(rank))
 
-    def add(self, ranks: range, server: Process, launcher: Process | None) -> None:
-        """Watch a server process. `launcher` is the LLM API's, where that runs beside it."""
-        if not self._families:
-            self._tasks.supervise(self._scan)
-        family = self._families[ranks[0]] = _Family(ranks, server, (launcher or server).pid)
-        self._watch(family, server)
-        if launcher:
-            family.vital[launcher.pid] = _Vital(launcher, LLM_API)
-            self._watch(family, launcher)
-        for rank in ranks:
-            self._emit(events.RankStarted(self._context.generation, rank, server.pid))
+    def take(self, report: keeper_reports.OfRanks) -> None:
+        match report:
+            case keeper_reports.Started():
+                self._add_family(self._context.group_of(report.rank), *self._hold(report))
+            case keeper_reports.Watched():
+                self._add_descendant(report.role, *self._hold(report))
+            case keeper_reports.Exits():
+                for pid, code in report.codes:
+                    self._processes[pid].code = code
+                    self._processes[pid].exited.set()
+                for family in self._families.values():
+                    self._report_death(family, report.ago)
 
-    def report_deaths(self) -> None:
-        """Report every process that has ended by now, even if the loop has not seen it yet."""
-        for family in self._families.values():
-            self._report_death(family)
+    async def scan(self) -> None:
+        """Look for processes and files until the model has loaded, since no event tells of them."""
+        await self._has_ranks.wait()
+        while True:
+            last = self._have_loaded.done()
+            found = await self._find_vital_processes()
+            for family in list(self._families.values()):
+                found += await self._find_workers(family)
+            pids = {*found, *(part.process.pid for part in self._parts())}
+            await in_thread(partial(self._stray_files.note, pids))
+            if last:
+                return
+            await asyncio.wait([self._have_loaded], timeout=_SCAN_INTERVAL)
 
     async def frozen(self) -> list[LocalFault]:
         """Return a fault for each process that a signal or a debugger has stopped."""
@@ -136,58 +172,71 @@ class RankMonitor:
         await asyncio.gather(*(self._save_stacks(rank, folder) for rank in ranks))
 
     def close(self) -> None:
-        while self._families:
-            for part in self._families.popitem()[1].parts():
-                part.process.close()
+        self._families.clear()
+        while self._processes:
+            self._processes.popitem()[1].close()
 
     def _parts(self) -> list[_Part]:
-        return [part for family in self._families.values() for part in family.parts()]
+        """Return those that run. The pid of any other may have been given out again."""
+        parts = (part for family in self._families.values() for part in family.parts())
+        return [part for part in parts if not part.process.has_exited()]
 
-    async def _scan(self) -> None:
-        """Look for processes and files until the model has loaded, since no event tells of them."""
-        while True:
-            last = self._have_loaded.done()
-            await self._find_vital_processes()
-            for family in list(self._families.values()):
-                await self._find_workers(family)
-            pids = [part.process.pid for part in self._parts() if not part.process.has_exited()]
-            await in_thread(partial(self._stray_files.note, pids))
-            if last:
-                return
-            await asyncio.wait([self._have_loaded], timeout=_SCAN_INTERVAL)
+    def _hold(self, report: keeper_reports.Started | keeper_reports.Watched) -> list[_KeptProcess]:
+        pairs = zip(report.pids, report.descriptors, strict=True)
+        processes = [_KeptProcess(self._keeper, pid, descriptor) for pid, descriptor in pairs]
+        self._processes |= {each.pid: each for each in processes}
+        return processes
 
-    async def _find_vital_processes(self) -> None:
-        servers = {rank: each.server.pid for rank, each in self._families.items()}
-        started = {rank: each.started for rank, each in self._families.items()}
+    def _add_family(self, ranks: range, server: Process, launcher: Process | None = None) -> None:
+        """`launcher` is the LLM API's, where that runs beside the server."""
+        family = self._families[ranks[0]] = _Family(ranks, server, (launcher or server).pid)
+        if launcher:
+            family.vital[launcher.pid] = _Vital(launcher, LLM_API)
+        self._has_ranks.set()
+        for rank in ranks:
+            self._emit(events.RankStarted(self._context.generation, rank, server.pid))
+
+    def _add_descendant(self, role: Role, process: Process) -> None:
+        family = self._families[self._context.group_of(role.rank)[0]]
+        if not role.is_worker:
+            family.vital[process.pid] = _Vital(process, role.owner, role.cause)
+        elif family.workers.setdefault(role.rank, process) is process:
+            self._emit(events.RankStarted(self._context.generation, role.rank, process.pid))
+
+    async def _find_vital_processes(self) -> list[int]:
+        """Have the keeper watch the new ones, and return all their pids."""
+        running = {rank: each for rank, each in self._families.items() if not each.has_failed}
+        servers = {rank: each.server.pid for rank, each in running.items()}
+        started = {rank: each.started for rank, each in running.items()}
         find = partial(self._context.server.find_vital_processes, servers, started)
-        for child in await in_thread(find):
-            family = self._families[child.rank]
-            is_new = child.pid not in family.vital
-            if is_new and (found := Process.child_of(child.parent, child.pid)):
-                family.vital[child.pid] = _Vital(found, child.owner, child.cause)
-                self._watch(family, found)
+        found = await in_thread(find) if running else []
+        for child in found:
+            role = Role(rank=child.rank, owner=child.owner, cause=child.cause)
+            self._watch(child.parent, child.pid, role)
+        return [child.pid for child in found]
 
-    async def _find_workers(self, family: _Family) -> None:
+    async def _find_workers(self, family: _Family) -> list[int]:
+        """Have the keeper watch the new ones, and return all their pids."""
         context = self._context
         find = partial(context.server.find_workers, family.server.pid, context.layout.shape)
-        for rank, parent, pid in await in_thread(find):
-            is_new = rank in family.ranks and rank not in family.workers
-            if is_new and (found := Process.child_of(parent, pid)):
-                family.workers[rank] = found
-                self._watch(family, found)
-                self._emit(events.RankStarted(context.generation, rank, pid))
+        found = [] if family.server.has_exited() else await in_thread(find)
+        for rank, parent, pid in found:
+            if rank in family.ranks and rank not in family.workers:
+                self._watch(parent, pid, Role(rank=rank, is_worker=True))
+        return [worker.pid for worker in found]
 
-    def _watch(self, family: _Family, member: Process) -> None:
-        member.on_exit(partial(self._report_death, family))
+    def _watch(self, parent: int, pid: int, role: Role) -> None:
+        if pid not in self._processes:
+            self._keeper.send("watch", parent=parent, pid=pid, role=manifest.encode(role))
 
-    def _report_death(self, family: _Family) -> None:
+    def _report_death(self, family: _Family, ago: float) -> None:
         """Report only a family's first death, since each of its processes takes others along."""
         if family.has_failed:
             return
         deaths = family.deaths(loading=not self._have_loaded.done())
         if death := max(deaths, key=lambda each: each.weight, default=None):
             family.has_failed = True
-            self._on_fault(death)
+            self._on_fault(replace(death, ago=ago))
 
     async def _save_stacks(self, rank: int, folder: Path) -> None:
         def describe(part: _Part) -> "asyncio.Future[str]":

@@ -1,6 +1,6 @@
-"""The program that the launcher starts for each rank. It runs what its host's daemon tells it to.
+"""The program that the launcher starts for each rank. It runs what its host's keeper tells it to.
 
-The server is its child, which it never reaps. So the daemon can read how the server ended, and
+The server is its child, which it never reaps. So the keeper can read how the server ended, and
 hears of it before the launcher kills the other ranks and blurs the first fault. It also gives
 the server a terminal for its standard output, as mpirun would, and copies that to the rank's log.
 
@@ -17,7 +17,6 @@ import select
 import shlex
 import signal
 import socket
-import struct
 import sys
 import tty
 from typing import Any, NoReturn
@@ -25,7 +24,6 @@ from typing import Any, NoReturn
 _PIDFD_OPEN = 434  # conda's builds of Python lack the function
 _PR_SET_CHILD_SUBREAPER = 36
 _PR_SET_PTRACER = 0x59616D61
-_CREDENTIALS = struct.Struct("iII")  # pid, uid, gid
 # The id is written once the inner shell has gone. The launcher ends the rank if the script ends.
 _ORPHAN_SCRIPT = 'exec 3>&1\necho "$({server} >&3 3>&- & echo $!)" >{pipe}\nexec sleep infinity\n'
 _LOG_FLAGS = os.O_WRONLY | os.O_CREAT | os.O_APPEND
@@ -80,7 +78,7 @@ def _prctl(option: int, value: int) -> None:
     ctypes.CDLL(None).prctl(option, *map(ctypes.c_ulong, (value, 0, 0, 0)))
 
 
-def _become(order: dict[str, Any], terminal: int | None, daemon_pid: int) -> NoReturn:
+def _become(order: dict[str, Any], terminal: int | None) -> NoReturn:
     """Replace this forked process with the rank's command."""
     try:
         log = os.open(order["log"], _LOG_FLAGS, 0o640)
@@ -92,8 +90,8 @@ def _become(order: dict[str, Any], terminal: int | None, daemon_pid: int) -> NoR
             os.sched_setaffinity(0, cpus)
         for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these
             signal.signal(number, signal.SIG_DFL)
-        # Under Yama, the debugger that the daemon starts after a hang needs this permission.
-        _prctl(_PR_SET_PTRACER, daemon_pid)
+        # Under Yama, only this process and its descendants may debug it or copy its sockets.
+        _prctl(_PR_SET_PTRACER, order["tracer"])
         env = {"NO_COLOR": "1", **os.environ, **order["env"]}  # the terminal is only a log
         os.execvpe(order["argv"][0], order["argv"], {k: v for k, v in env.items() if v is not None})
     except OSError as error:
@@ -101,12 +99,16 @@ def _become(order: dict[str, Any], terminal: int | None, daemon_pid: int) -> NoR
     os._exit(127)
 
 
-def _leave_dismissed(daemon: socket.socket, output: _Output) -> None:
-    """Tell the daemon that the launcher has ended this rank, and end.
+def _tell(keeper: socket.socket, kind: str, **fields: object) -> None:
+    keeper.sendall(json.dumps({"type": kind, **fields}).encode() + b"\n")
+
+
+def _leave_dismissed(keeper: socket.socket, output: _Output) -> None:
+    """Tell the keeper that the launcher has ended this rank, and end.
 
     A launcher sends SIGTERM first, so a wrapper that ends without saying so was killed by another.
     """
-    daemon.sendall(b"dismissed\n")
+    _tell(keeper, "dismissed")
     output.copy()
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     signal.raise_signal(signal.SIGTERM)
@@ -125,37 +127,36 @@ def _divert_server(order: dict[str, Any], folder: str) -> int:
     return os.open(pipe, os.O_RDWR)
 
 
-def _adopted_server(pipe: int, launcher: int, daemon: socket.socket, output: _Output) -> int:
+def _adopted_server(pipe: int, launcher: int, keeper: socket.socket, output: _Output) -> int:
     """Return the server's pid, or that of the LLM API's launcher if it ends first."""
     pidfd = ctypes.CDLL(None).syscall(_PIDFD_OPEN, launcher, 0)
-    ready = output.copy_until(pipe, pidfd, daemon.fileno())
+    ready = output.copy_until(pipe, pidfd, keeper.fileno())
     return int(os.read(pipe, 64)) if pipe in ready else launcher
 
 
 def main(address: str) -> None:
-    with socket.socket(socket.AF_UNIX) as daemon, daemon.makefile("rb") as replies:
-        daemon.connect(address)
-        request = {"type": "rank", "rank": int(os.environ[os.environ["TRTD_RANK_VARIABLE"]])}
-        daemon.sendall(json.dumps(request).encode() + b"\n")
+    with socket.socket(socket.AF_UNIX) as keeper, keeper.makefile("rb") as replies:
+        keeper.connect(address)
+        rank = int(os.environ[os.environ["TRTD_RANK_VARIABLE"]])
+        _tell(keeper, "rank", rank=rank)
         if not (reply := replies.readline()):
-            sys.exit(f"trtd did not plan rank {request['rank']} on this host.")
+            sys.exit(f"trtd did not plan rank {rank} on this host.")
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if ignored, the kernel would reap
-        credentials = daemon.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
         order, pipe = json.loads(reply), None
         if order["behind_launcher"]:
             pipe = _divert_server(order, os.path.dirname(address))
         output = _Output(order["log"])
         if (child := os.fork()) == 0:
-            _become(order, output.terminal, _CREDENTIALS.unpack(credentials)[0])
+            _become(order, output.terminal)
         try:
-            server = child if pipe is None else _adopted_server(pipe, child, daemon, output)
-            daemon.sendall(b"%d %d\n" % (server, child))
-            signal.signal(signal.SIGTERM, lambda *_: _leave_dismissed(daemon, output))
-            # The daemon asks for a flush before it reads a dead rank's last lines.
-            while output.copy_until(daemon.fileno()) and daemon.recv(4096):
+            server = child if pipe is None else _adopted_server(pipe, child, keeper, output)
+            _tell(keeper, "started", pids=(server, child))
+            signal.signal(signal.SIGTERM, lambda *_: _leave_dismissed(keeper, output))
+            # A flush is asked for before a dead rank's last lines are read.
+            while output.copy_until(keeper.fileno()) and keeper.recv(4096):
                 output.copy()
-                daemon.sendall(b"flushed\n")
-        finally:  # the daemon has gone, and its keeper may have been killed with it
+                _tell(keeper, "flushed")
+        finally:  # the keeper has been killed
             os.kill(child, signal.SIGKILL)
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(child, signal.SIGKILL)

@@ -1,6 +1,7 @@
 """What trtd needs of an inference server. Nothing else in trtd knows which one it runs."""
 
 import re
+import socket
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, Callable, Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass, field
@@ -17,7 +18,7 @@ from trtd._planning.inventory import Versions
 from trtd._planning.layout import Layout
 from trtd._planning.model_facts import Needs, Probe, Shape
 from trtd._planning.names import Scratch
-from trtd._servers.snapshot import ModelSnapshot, ServedModel
+from trtd._servers.snapshot import ModelOutline, ModelSnapshot, ServedModel
 from trtd._spec.schema import Spec
 
 LLM_API = "the LLM API"  # the owner of the vital processes of TensorRT-LLM's LLM API
@@ -104,11 +105,24 @@ class Watcher(Protocol):
     def latency(self) -> float | None:
         """The probe's time to its token, in seconds. It grows while a probe is unanswered."""
 
+    def take_over(self, *, counts_iterations: bool) -> None:
+        """Go on from an earlier daemon's watcher, which has seen the first token."""
+
     def watch(self) -> AsyncGenerator[str | None, None]:
         """Yield None for each sign of progress, and the text of each probe error that counts.
 
         Only output is progress. The first sign must be a whole answer: it makes the model ready.
         """
+
+
+class HeldConnections(Protocol):
+    """A drain's own connections, which stay open without the daemon until they are shut down."""
+
+    @property
+    def inherited(self) -> Sequence[socket.socket]:
+        """Those of an earlier daemon, which had begun this drain."""
+
+    def add(self, connection: socket.socket) -> None: ...
 
 
 ModelT = TypeVar("ModelT", bound=ServedModel)
@@ -220,9 +234,13 @@ class Server(ABC, Generic[ModelT, WatcherT]):
         """Return the rank and exit code of the first worker that the log says has ended."""
         return None
 
+    def outline(self, model: ModelT) -> ModelOutline:
+        """Return what `watcher` needs of the model. A later daemon gets only that."""
+        return ModelOutline(shape=model.shape, probe=model.probe)
+
     @abstractmethod
     def watcher(
-        self, spec: Spec, model: ModelT, head: str, host: str, env: Mapping[str, str]
+        self, spec: Spec, model: ModelT | ModelOutline, head: str, host: str, env: Mapping[str, str]
     ) -> WatcherT:
         """Return a watcher that runs on `host`. It connects only once it is told to watch.
 
@@ -234,5 +252,10 @@ class Server(ABC, Generic[ModelT, WatcherT]):
         """Connect as a client would, with any API key in `env`. Call it in a running loop."""
 
     @abstractmethod
-    async def drain(self, spec: Spec, server: Process, watcher: WatcherT, tasks: Tasks) -> None:
-        """Let rank 0's server finish its requests, and end it. The head keeps the deadline."""
+    async def drain(
+        self, spec: Spec, server: Process, watcher: WatcherT, tasks: Tasks, held: HeldConnections
+    ) -> None:
+        """Let rank 0's server finish its requests, and end it. The head keeps the deadline.
+
+        A later daemon calls it again, and then no signal reaches the server twice.
+        """

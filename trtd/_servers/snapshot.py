@@ -4,9 +4,9 @@ import hashlib
 import json
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 from trtd._causes import Cause
 from trtd._core.targets import LaunchConfig, ModelSource
@@ -35,6 +35,17 @@ class ServedModel(Protocol):
     @property
     def head_findings(self) -> tuple[Finding, ...]:
         """The errors that matter only on the host of rank 0."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelOutline:
+    """Enough of a model to watch ranks that run it. It is plain data, so a keeper can hold it."""
+
+    shape: Shape
+    probe: Probe
+    details: dict[str, Any] = field(default_factory=dict)  # for its server's watcher alone
+    findings: tuple[Finding, ...] = ()
+    head_findings: tuple[Finding, ...] = ()
 
 
 @dataclass(frozen=True)

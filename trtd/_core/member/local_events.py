@@ -73,7 +73,7 @@ def on_grant_event(member: Member, config: Config, event: events.GrantEvent, now
             cache = surveys.with_prepare_errors(member.inventory_cache, findings, now)
             return state.release(replace(member, inventory_cache=cache))
         case events.Faulted():
-            return _with_fault(member, config, event, now), []
+            return _with_fault(member, config, event, now - event.ago), []
         case events.Prepared() if grant.stage == "preparing":
             grant = replace(grant, stage="granted")
         case events.RankStarted(rank=rank, pid=pid):

@@ -12,11 +12,11 @@ def main(address: str, host: str, *words: str) -> None:
         # For bash it writes plain commands of sh. For sh it would also read the user's .profile.
         sys.stdout.write("/bin/bash\n")
         return
-    with socket.socket(socket.AF_UNIX) as daemon:
-        daemon.connect(address)
+    with socket.socket(socket.AF_UNIX) as keeper:
+        keeper.connect(address)
         request = {"type": "agent", "host": host, "command": " ".join(words)}
-        daemon.sendall(json.dumps(request).encode() + b"\n")
-        if not daemon.recv(1):
+        keeper.sendall(json.dumps(request).encode() + b"\n")
+        if not keeper.recv(1):
             sys.exit(f"trtd has no member named {host} in this launch.")
 
 

@@ -15,10 +15,11 @@ from trtd._planning.model_facts import Probe, ProbeField
 from trtd._servers.huggingface.model import HuggingFaceModel
 from trtd._servers.huggingface.options import Options
 from trtd._servers.huggingface.server import HuggingFaceServer
-from trtd._servers.interface import Prober
+from trtd._servers.interface import HeldConnections, Prober
 from trtd._servers.openai import drain
 from trtd._servers.openai.evidence import Evidence
 from trtd._servers.openai.watcher import OpenAiWatcher
+from trtd._servers.snapshot import ModelOutline
 from trtd._spec.addresses import listen_address
 from trtd._spec.schema import Spec
 
@@ -70,7 +71,12 @@ class OpenAiServer(HuggingFaceServer[OpenAiWatcher]):
             await asyncio.wait_for(_until_unused(address, port), _LONGEST_PORT_WAIT)
 
     def watcher(
-        self, spec: Spec, model: HuggingFaceModel, head: str, host: str, env: Mapping[str, str]
+        self,
+        spec: Spec,
+        model: HuggingFaceModel | ModelOutline,
+        head: str,
+        host: str,
+        env: Mapping[str, str],
     ) -> OpenAiWatcher:
         return OpenAiWatcher(
             spec, head, host, probe=model.probe, evidence=self.evidence, key=self._key(env)
@@ -83,7 +89,12 @@ class OpenAiServer(HuggingFaceServer[OpenAiWatcher]):
         return HttpProber(address, int(port), self._key(env))
 
     async def drain(
-        self, spec: Spec, server: Process, watcher: OpenAiWatcher, tasks: Tasks
+        self,
+        spec: Spec,
+        server: Process,
+        watcher: OpenAiWatcher,
+        tasks: Tasks,
+        held: HeldConnections,
     ) -> None:
         await drain.drain(server, watcher)
 

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 from collections.abc import AsyncGenerator, Callable
+from dataclasses import replace
 from functools import partial
 from time import monotonic
 
@@ -47,6 +48,9 @@ class OpenAiWatcher(SamplingWatcher[progress.ProgressTracker, Sample]):
                     yield sign
         finally:
             self._hear_closed(wanted=False)
+
+    def take_over(self, *, counts_iterations: bool) -> None:
+        self._tracker = replace(self._tracker, has_served=True, counts_tokens=counts_iterations)
 
     async def connections(self) -> dict[int, connections.Connection] | None:
         """Return the server's open connections, or None if they cannot be seen from here."""

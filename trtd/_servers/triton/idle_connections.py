@@ -126,7 +126,7 @@ def _traffic(connection: socket.socket) -> Traffic:
 def _copies_of_sockets(server: Process) -> Generator[socket.socket, None, None]:
     """Duplicate the server's sockets with pidfd_getfd.
 
-    That needs ptrace permission, which this daemon has as the server's ancestor.
+    That needs ptrace permission, which the server grants to the supervisor's descendants.
     """
     with contextlib.suppress(OSError):
         for entry in list(os.scandir(f"/proc/{server.pid}/fd")):

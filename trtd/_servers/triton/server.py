@@ -15,12 +15,19 @@ from trtd._planning.checks.shared_memory import Room
 from trtd._planning.layout import Layout
 from trtd._planning.model_facts import Needs, Shape
 from trtd._planning.names import Scratch
-from trtd._servers.interface import Installation, Prober, RankCommand, Server, VitalProcess
-from trtd._servers.snapshot import ModelSnapshot
+from trtd._servers.interface import (
+    HeldConnections,
+    Installation,
+    Prober,
+    RankCommand,
+    Server,
+    VitalProcess,
+)
+from trtd._servers.snapshot import ModelOutline, ModelSnapshot
 from trtd._servers.tensorrt_llm import nodes
 from trtd._servers.tensorrt_llm.fatal_lines import TENSORRT_LLM
 from trtd._servers.triton import command, drain, installation
-from trtd._servers.triton.health.watcher import TritonWatcher, prober_class
+from trtd._servers.triton.health.watcher import TritonWatcher, outline_of, prober_class
 from trtd._servers.triton.repository import engine, overlay, revision
 from trtd._servers.triton.repository.model import Model, model_of
 from trtd._servers.triton.repository.needs import needs_of
@@ -116,8 +123,11 @@ class TritonServer(Server[Model, TritonWatcher]):
         )
         return [*stubs, *nodes.find(started, children)]
 
+    def outline(self, model: Model) -> ModelOutline:
+        return outline_of(model)
+
     def watcher(
-        self, spec: Spec, model: Model, head: str, host: str, env: Mapping[str, str]
+        self, spec: Spec, model: Model | ModelOutline, head: str, host: str, env: Mapping[str, str]
     ) -> TritonWatcher:
         return TritonWatcher(spec, head, host, model)
 
@@ -126,9 +136,14 @@ class TritonServer(Server[Model, TritonWatcher]):
         return prober_class()(address, int(port))
 
     async def drain(
-        self, spec: Spec, server: Process, watcher: TritonWatcher, tasks: Tasks
+        self,
+        spec: Spec,
+        server: Process,
+        watcher: TritonWatcher,
+        tasks: Tasks,
+        held: HeldConnections,
     ) -> None:
-        await drain.drain(server, spec.ports, watcher, tasks)
+        await drain.drain(server, spec.ports, watcher, tasks, held)
 
 
 def _model_of_stub(pid: int) -> str:

@@ -11,7 +11,7 @@ from trtd._planning.model_facts import Needs, ProbeField, Shape
 from trtd._planning.names import Scratch
 from trtd._servers.huggingface.model import HuggingFaceModel
 from trtd._servers.huggingface.options import Options
-from trtd._servers.interface import Installation, RankCommand, VitalProcess, Worker
+from trtd._servers.interface import HeldConnections, Installation, RankCommand, VitalProcess, Worker
 from trtd._servers.openai import drain
 from trtd._servers.openai.evidence import Evidence
 from trtd._servers.openai.server import OpenAiServer
@@ -103,12 +103,17 @@ class VllmServer(OpenAiServer):
         return (own,)
 
     async def drain(
-        self, spec: Spec, server: Process, watcher: OpenAiWatcher, tasks: Tasks
+        self,
+        spec: Spec,
+        server: Process,
+        watcher: OpenAiWatcher,
+        tasks: Tasks,
+        held: HeldConnections,
     ) -> None:
         """At SIGTERM, several API servers leave the engine at once, which fails their requests."""
         if await in_thread(lambda: processes.has_api_servers(server.pid)):
             await drain.until_no_client(server, watcher)
-        await super().drain(spec, server, watcher, tasks)
+        await super().drain(spec, server, watcher, tasks, held)
 
     def find_vital_processes(
         self, servers: Mapping[int, int], started: Mapping[int, int]

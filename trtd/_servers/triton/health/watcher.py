@@ -3,20 +3,24 @@
 import asyncio
 import contextlib
 import secrets
+from dataclasses import dataclass, replace
 from functools import partial
 from time import monotonic
 from typing import TYPE_CHECKING
 
+import msgspec
+
 from trtd._aio import in_thread
 from trtd._core.config import PROBE_INTERVAL
 from trtd._host import network
-from trtd._planning.model_facts import Probe
+from trtd._planning.model_facts import Probe, Tensor
 from trtd._servers.interface import ProbeError
 from trtd._servers.probe_rules import is_full_queue
+from trtd._servers.snapshot import ModelOutline
 from trtd._servers.triton.health import activity, counters, progress, variation
 from trtd._servers.triton.health.activity import Activity
 from trtd._servers.triton.health.counters import CounterSample
-from trtd._servers.triton.health.pipeline import pipeline_of
+from trtd._servers.triton.health.pipeline import Pipeline, pipeline_of
 from trtd._servers.triton.repository.model import Model
 from trtd._servers.watching import SamplingWatcher
 from trtd._spec.schema import Spec
@@ -27,16 +31,29 @@ if TYPE_CHECKING:
 _PROBE_DEADLINE_IN_STOP = 10.0  # seconds
 
 
+@dataclass(frozen=True)
+class _Details:
+    pipeline: Pipeline
+    varied_input: Tensor | None
+
+
+def outline_of(model: Model) -> ModelOutline:
+    details = msgspec.to_builtins(_Details(pipeline_of(model), variation.input_to_vary(model)))
+    return ModelOutline(shape=model.shape, probe=model.probe, details=details)
+
+
 class TritonWatcher(SamplingWatcher[progress.ProgressTracker, CounterSample]):
     """Samples Triton's counters, and sends a probe whenever they show no progress."""
 
     _rules = progress
 
-    def __init__(self, spec: Spec, head: str, host: str, model: Model) -> None:
+    def __init__(self, spec: Spec, head: str, host: str, model: Model | ModelOutline) -> None:
+        outline = model if isinstance(model, ModelOutline) else outline_of(model)
+        details = msgspec.convert(outline.details, _Details)
         self._ports = spec.ports
         self._probe = model.probe
-        self._varied_input = variation.input_to_vary(model)
-        self._pipeline = pipeline_of(model)
+        self._varied_input = details.varied_input
+        self._pipeline = details.pipeline
         # Another member asks only about a generation that has served.
         tracker = progress.ProgressTracker(pipeline=self._pipeline, has_served=head != host)
         super().__init__(spec, head, host, spec.ports.grpc, tracker)
@@ -44,6 +61,9 @@ class TritonWatcher(SamplingWatcher[progress.ProgressTracker, CounterSample]):
     @property
     def counts_iterations(self) -> bool:
         return self._tracker.counts_iterations
+
+    def take_over(self, *, counts_iterations: bool) -> None:
+        self._tracker = replace(self._tracker, has_served=True, counter_has_moved=counts_iterations)
 
     async def activity(self) -> Activity:
         """Return whether the model has requests. It takes a few seconds to tell."""
