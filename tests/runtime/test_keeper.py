@@ -1,9 +1,10 @@
-"""The keeper as a program: it reports exits, and leaves nothing behind."""
+"""The keeper as a program: it reports exits, outlives daemons, and leaves nothing behind."""
 
 import fcntl
-import json
 import os
+import select
 import signal
+import socket
 import subprocess
 import sys
 
@@ -12,35 +13,61 @@ import pytest
 
 from tests.hosts import waiting
 from trtd._runtime import keeper
+from trtd._runtime.keeper_channel import VERSION, Channel
+from trtd._runtime.keeper_client import listening
 
 # A grandchild in a session of its own, whose parent has gone, and which ignores SIGTERM.
 STRAY = "trap '' TERM; (setsid sleep 600 &); exec sleep 600"
 
 
 class Keeper:
-    def __init__(self, folder):
-        self.log, self.lock = folder / "log", folder / "lock"
-        command = [sys.executable, "-IS", keeper.__file__, str(folder / "g1_")]
-        with self.lock.open("w") as lock:
+    def __init__(self, folder, lease=3600):
+        self.folder, self.log, self.lock = folder, folder / "log", folder / "lock"
+        self.daemon = None
+        lifeline, written = os.pipe()
+        self.supervisor = open(written, "wb")  # noqa: SIM115 - a test closes it, or `close`
+        with self.lock.open("w") as lock, listening(folder / "g1_keeper") as listener:
             fcntl.flock(lock, fcntl.LOCK_EX)
-            self.process = subprocess.Popen(
-                [*command, str(lock.fileno())],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                pass_fds=[lock.fileno()],
-                bufsize=0,
-            )
+            passed = listener.fileno(), lifeline, lock.fileno()
+            command = [sys.executable, "-IS", keeper.__file__, str(folder / "g1_"), str(lease)]
+            self.process = subprocess.Popen([*command, *map(str, passed)], pass_fds=passed)
+            os.close(lifeline)
+            self.attach()
 
-    def run(self, script, program="/bin/sh"):
+    def connect(self):
+        connection = socket.socket(socket.AF_UNIX)
+        connection.connect(str(self.folder / "g1_keeper"))
+        return Channel(connection)
+
+    def attach(self):
+        """Be a new daemon, and return the reports from before."""
+        if self.daemon:
+            self.daemon.close()
+        self.daemon, self.unread = self.connect(), []
+        self.daemon.send({"type": "attach"})
+        return list(iter(self.report, {"type": "caught_up"}))
+
+    def close(self):
+        self.supervisor.close()
+        self.daemon.close()
+        self.process.wait(waiting.TIMEOUT)
+
+    def run(self, script, program="/bin/sh", name="job"):
         env = {"PATH": os.defpath, "WORD": "hello"}
-        order = {"name": "job", "argv": [program, "-c", script], "env": env, "log": str(self.log)}
-        self.process.stdin.write(json.dumps(order).encode() + b"\n")
+        order = {"name": name, "argv": [program, "-c", script], "env": env, "log": str(self.log)}
+        self.daemon.send({"type": "run", **order})
 
     def report(self):
-        return json.loads(self.process.stdout.readline())
+        """The next that tells of more than a start. None at the keeper's end."""
+        while not self.unread:
+            if (reports := receive(self.daemon)) is None:
+                return None
+            self.unread += [each for each in reports if each["type"] != "running"]
+        del self.unread[0]["descriptors"]
+        return self.unread.pop(0)
 
     def strays(self):
-        self.run(STRAY)
+        self.run(STRAY, name="strays")
         parent = psutil.Process(self.process.pid)
         waiting.until(lambda: [p.name() for p in parent.children()] == ["sleep"] * 2, "the strays")
         return parent.children()
@@ -54,11 +81,21 @@ class Keeper:
         return False
 
 
+def receive(channel):
+    assert select.select([channel.socket], [], [], waiting.TIMEOUT)[0]
+    return channel.receive()
+
+
 @pytest.fixture
-def kept(tmp_path):
-    made = Keeper(tmp_path)
-    with made.process:
-        yield made
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("k")  # short enough for a socket
+
+
+@pytest.fixture
+def kept(folder):
+    made = Keeper(folder)
+    yield made
+    made.close()
 
 
 @pytest.mark.parametrize(
@@ -66,54 +103,112 @@ def kept(tmp_path):
 )
 def test_each_exit_is_reported(kept, script, status):
     kept.run(script)
-    assert kept.report() == {"name": "job", "status": status}
+    assert kept.report() == {"type": "ended", "name": "job", "status": status}
 
 
-def test_a_child_has_its_environment_and_log_and_not_the_keepers_input_or_locks(kept):
-    kept.run("echo $WORD; cat; ls -l /proc/self/fd >&2")
+def test_a_child_has_its_environment_and_log_and_none_of_the_keepers_descriptors(kept):
+    kept.run("echo $WORD; cat; ls /proc/$$/fd >&2; true")
     assert kept.report()["status"] == 0
-    assert kept.log.read_text().startswith("hello\n")
-    assert str(kept.log) in kept.log.read_text()
-    assert str(kept.lock) not in kept.log.read_text()
+    assert kept.log.read_text().split() == ["hello", "0", "1", "2"]
 
 
-def test_it_outlives_a_missing_program_and_a_signal_to_a_childs_group(kept, tmp_path):
-    kept.run("", program=str(tmp_path / "missing"))
-    assert kept.report() == {"name": "job", "error": "No such file or directory"}
-    kept.run("kill -9 0")
+def test_it_outlives_a_missing_program_and_a_signal_to_a_childs_group(kept, folder):
+    kept.run("", program=str(folder / "missing"))
+    assert kept.report() == {"type": "not_run", "name": "job", "error": "No such file or directory"}
+    kept.run("kill -9 0", name="second")
     assert kept.report()["status"] == -9
-    kept.run("exit 1")
+    kept.run("exit 1", name="third")
     assert kept.report()["status"] == 1
 
 
 @pytest.mark.parametrize(
     "end",
-    [lambda process: process.stdin.close(), lambda process: process.send_signal(signal.SIGTERM)],
-    ids=["input-closed", "sigterm"],
+    [
+        lambda kept: kept.supervisor.close(),
+        lambda kept: kept.process.send_signal(signal.SIGTERM),
+        lambda kept: kept.daemon.send({"type": "end"}),
+    ],
+    ids=["supervisor-gone", "sigterm", "order"],
 )
-def test_its_end_takes_every_descendant_and_only_the_generations_files(kept, tmp_path, end):
+def test_its_end_takes_every_descendant_and_only_the_generations_files(kept, folder, end):
     strays = kept.strays()
     strays[0].suspend()
-    (tmp_path / "g1_files").mkdir()
+    (folder / "g1_files").mkdir()
     for name in ("g1_files/hostfile", "g1_region", "g11_region", "models/weights"):
-        (tmp_path / name).parent.mkdir(exist_ok=True)
-        (tmp_path / name).touch()
-    (tmp_path / "g1_link").symlink_to(tmp_path / "models")
-    (tmp_path / "g1_files/link").symlink_to(tmp_path / "models")
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).touch()
+    (folder / "g1_link").symlink_to(folder / "models")
+    (folder / "g1_files/link").symlink_to(folder / "models")
     assert kept.holds_lock()
 
-    end(kept.process)
+    end(kept)
     assert kept.process.wait(waiting.TIMEOUT) == 0
     assert not any(each.is_running() for each in strays)
-    left = {str(path.relative_to(tmp_path)) for path in tmp_path.rglob("*")}
+    left = {str(path.relative_to(folder)) for path in folder.rglob("*")}
     assert left == {"g11_region", "models", "models/weights", "lock", "log"}
     assert not kept.holds_lock()
-    assert kept.process.stdout.read() == b""  # its own kills are no faults
+    assert kept.report() is None  # its own kills are no faults
 
 
-def test_it_cleans_up_when_nobody_reads_its_reports(kept):
+def test_a_successor_is_told_what_has_ended_and_starts_nothing_twice(kept):
     strays = kept.strays()
-    kept.process.stdout.close()
-    kept.run("exit 0")
+    kept.run("echo once; exit 3")
+    kept.daemon.close()
+    parent = psutil.Process(kept.process.pid)
+    waiting.until(lambda: kept.log.read_text() and parent.children() == strays, "the exit")
+
+    for _ in range(2):
+        (report,) = kept.attach()
+        assert report.pop("ago") > 0
+        assert report == {"type": "ended", "name": "job", "status": 3}
+    kept.run("echo twice")
+    kept.run("exit 4", name="other")
+    assert kept.report()["name"] == "other"
+    assert (kept.log.read_text(), parent.children(), kept.holds_lock()) == ("once\n", strays, True)
+
+
+def test_a_daemon_that_reads_nothing_holds_nothing_up(kept):
+    for number in range(100):  # far more than a socket holds
+        kept.run("", program="/missing", name=f"{number:9999}")
+    waiting.until(lambda: kept.daemon.flush() or not kept.daemon.has_unsent, "the orders to go")
+    strays = kept.strays()
+    frozen, kept.daemon = kept.daemon, None
+    assert len(kept.attach()) == 100
+    frozen.close()
+    assert all(each.is_running() for each in strays)
+
+
+@pytest.mark.parametrize(
+    "nonsense", [b"\xff\n", b"[]\n", b"{}\n", b'{"type": "extend"}\n', b'{"descriptors": "x"}\n']
+)
+def test_nonsense_costs_only_its_own_connection(kept, nonsense):
+    other = kept.connect()
+    other.socket.sendall(nonsense)
+    assert receive(other) is None
+    other.close()
+    kept.daemon.send({"type": "of a later release"})
+    kept.run("exit 3")
+    assert kept.report()["status"] == 3
+
+
+def test_a_look_gives_the_version_and_leaves_the_daemon_attached(kept):
+    other = kept.connect()
+    other.send({"type": "look"})
+    (snapshot,) = receive(other)
+    os.close(*snapshot["descriptors"])
+    other.close()
+    assert (snapshot["version"], snapshot["pid"]) == (VERSION, kept.process.pid)
+    kept.run("exit 3")
+    assert kept.report()["status"] == 3
+    assert (kept.folder / "g1_keeper").stat().st_mode & 0o777 == 0o600
+
+
+def test_it_ends_the_ranks_when_an_attached_daemon_renews_nothing(folder):
+    kept = Keeper(folder, lease=1)
+    kept.daemon.send({"type": "extend", "seconds": 2})
+    strays = kept.strays()
+    assert kept.report() == {"type": "lease_expired"}
     assert kept.process.wait(waiting.TIMEOUT) == 0
     assert not any(each.is_running() for each in strays)
+    assert not kept.holds_lock()
+    kept.close()

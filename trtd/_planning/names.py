@@ -37,7 +37,7 @@ class Scratch:
 
     @classmethod
     def of(cls, spec_path: Path, host: str, generation: Generation) -> "Scratch":
-        own = f"g{generation.number}_{generation.incarnation:x}_"
+        own = f"g{generation.number}_{short_hash(generation.head, str(generation.incarnation))}_"
         return cls(member_prefix(spec_path, host) + own)
 
     def regions(self, rank: int) -> str:
