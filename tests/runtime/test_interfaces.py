@@ -23,14 +23,14 @@ from trtd._findings import Finding
 from trtd._host import process, programs
 from trtd._launchers.interface import RANK_WRAPPER, Launcher, LauncherJob, LauncherProgram
 from trtd._planning.blocks import PlacementConstraints
-from trtd._planning.model_facts import Needs, Shape
+from trtd._planning.model_facts import Needs, Probe, Shape
 from trtd._planning.names import Generation
 from trtd._planning.planner import plan
 from trtd._runtime.launch import Launch
 from trtd._runtime.launch_context import LaunchContext
 from trtd._servers import rank_settings, registry
 from trtd._servers.interface import FatalLine, Installation, RankCommand, Server, VitalProcess
-from trtd._servers.snapshot import Contents, ModelSnapshot
+from trtd._servers.snapshot import Contents, ModelOutline, ModelSnapshot
 from trtd._spec.schema import HostSettings
 from trtd._survey.surveyor import Surveyor
 
@@ -56,7 +56,7 @@ class StandInServer(Server):
     fatal_lines = (FatalLine(re.compile(rb""), b"[fatal] ", Cause.EXECUTOR_CRASHED),)
 
     def take_snapshot(self, spec, source=None):
-        model = SimpleNamespace(shape=Shape(kind="other", tp=1), findings=(), head_findings=())
+        model = ModelOutline(shape=Shape(kind="other", tp=1), probe=Probe(model="any"))
         contents = Contents("digest", {}, {})
         return ModelSnapshot(
             spec=spec, model=model, contents=contents, needs=Needs(), source=ModelSource()

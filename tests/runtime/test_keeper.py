@@ -107,7 +107,7 @@ def test_each_exit_is_reported(kept, script, status):
 
 
 def test_a_child_has_its_environment_and_log_and_none_of_the_keepers_descriptors(kept):
-    kept.run("echo $WORD; cat; ls /proc/$$/fd >&2; true")
+    kept.run("echo $WORD >&2; cat; ls /proc/$$/fd; true")
     assert kept.report()["status"] == 0
     assert kept.log.read_text().split() == ["hello", "0", "1", "2"]
 

@@ -10,7 +10,6 @@ import pytest
 
 from tests import free_ports
 from tests.host.support import in_loop, until
-from tests.hosts import waiting
 from tests.huggingface.support import spec_for, write_model
 from tests.stand_ins.openai_http import HttpSwitches
 from tests.vllm.support import STAND_IN, is_there, mapped_files
@@ -20,7 +19,6 @@ from trtd._core.incidents import Weight
 from trtd._daemon import log_parts
 from trtd._daemon.protocol import GetLog
 from trtd._host import connections
-from trtd._host.process import Process
 from trtd._planning.blocks import PlacementConstraints
 from trtd._planning.names import Generation
 from trtd._planning.planner import plan
@@ -146,7 +144,7 @@ async def test_a_fault_has_its_rank_and_cause(tmp_path, rank, parents, number, v
 async def test_a_worker_whose_exit_code_the_kernel_has_lost_gets_it_from_the_log(
     tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(Process, "exit_code", lambda _: None)
+    monkeypatch.setattr("trtd._runtime.rank_monitor._KeptProcess.exit_code", lambda _: None)
     monkeypatch.setattr("trtd._runtime.fault_reporter._CODE_LOOKS", 1000)
     async with launched(tmp_path) as gang:
         await gang.serve()
@@ -159,11 +157,14 @@ async def test_of_workers_that_are_found_dead_together_the_log_names_the_first(t
     async with launched(tmp_path) as gang:
         await gang.serve()
         first, second = gang.process(3), gang.process(2)
-        # These waits block the loop, as a busy host would.
-        first.terminate()
-        waiting.until(lambda: not first.is_running(), "the first to be reaped")
-        second.terminate()
-        waiting.until(lambda: not is_there(second), "the second to end")
+        (keeper := first.parents()[2]).suspend()  # as a busy host would
+        try:
+            first.terminate()
+            await until(lambda: not first.is_running())
+            second.terminate()
+            await until(lambda: not is_there(second))
+        finally:
+            keeper.resume()
         await until(lambda: any(each.rank in (2, 3) for each in gang.of(events.Faulted)))
         assert next(each.rank for each in gang.of(events.Faulted) if each.rank in (2, 3)) == 3
 
