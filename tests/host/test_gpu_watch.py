@@ -104,9 +104,9 @@ async def test_application_xids_other_gpus_and_repeats_are_not_reported(machine,
 )
 @in_loop
 async def test_the_driver_decides_on_some_xids(machine, found, xid, action, words):
-    machine.change(0, recovery_action=action)
     async with watching(found[:2]) as heard:
         await until(lambda: machine.watched() == [0, 1])
+        machine.change(0, recovery_action=action)
         machine.xid(0, xid)
         machine.xid(1, 79)
         assert await heard.of(1) == ([0, 1] if words else [1])
@@ -233,3 +233,12 @@ asyncio.run(main())
         argv, env=os.environ | machine.env, capture_output=True, timeout=TIMEOUT, check=True
     )
     assert (done.stdout, done.stderr) == (b"gpu-driver-not-ready\n", b"")
+
+
+@in_loop
+async def test_a_fault_from_before_the_watch_is_found_by_its_recovery_action(machine, found):
+    machine.change(0, recovery_action=3)
+    machine.change(1, recovery_action=1)
+    async with watching(found) as heard:
+        assert await heard.of(1) == [1]
+    assert "the driver asks for a reset" in heard.faults[0][1].message

@@ -3,8 +3,10 @@
 import contextlib
 import glob
 import os
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from trtd._causes import Cause
@@ -19,6 +21,7 @@ from trtd._spec.locate import is_name, locate
 from trtd._words import local_time
 
 Deployment = str | JobClient | None  # a SPEC, a Slurm job, or whichever one runs on this host
+_Ask = Callable[[ControlClient], Status]
 
 
 @dataclass(frozen=True)
@@ -73,6 +76,8 @@ def connect(spec: Deployment) -> Daemon:
     if isinstance(spec := resolved(spec), JobClient):
         return Daemon(*spec.connect())
     daemons, silent = _running(spec)
+    if silent and not daemons:  # it may be restarting
+        daemons, silent = _running(spec, ControlClient.await_daemon)
     if len(daemons) > 1:
         names = ", ".join(daemon.status.spec for daemon in daemons)
         message = f"Several deployments run here: {names}."
@@ -100,14 +105,16 @@ def state_folders(spec: str | None) -> list[Path]:
     return [folder for root in folders.state_roots() for folder in folders.matches(root, pattern)]
 
 
-def _running(spec: str | None) -> tuple[list[Daemon], list[Finding]]:
+def _running(
+    spec: str | None, ask: _Ask = ControlClient.status
+) -> tuple[list[Daemon], list[Finding]]:
     """Return one daemon of each deployment, and a finding for each that does not answer."""
     patterns = [folders.socket_pattern(None, spec if spec is None else locate(spec), None)]
     if spec is not None and is_name(spec):
         patterns.append(folders.socket_pattern(spec, None, None))
     paths = next(filter(None, map(folders.find_sockets, patterns)), [])
     with ThreadPoolExecutor(32) as pool:
-        answers = list(pool.map(_greet, paths))
+        answers = list(pool.map(partial(_greet, ask), paths))
     # Several members may share this machine. The head knows best, and then whoever has one.
     daemons = sorted(
         (answer for answer in answers if isinstance(answer, Daemon)),
@@ -129,10 +136,10 @@ def _running(spec: str | None) -> tuple[list[Daemon], list[Finding]]:
     return [best[spec] for spec in sorted(best)], silent
 
 
-def _greet(path: Path) -> Daemon | Finding | None:
+def _greet(ask: _Ask, path: Path) -> Daemon | Finding | None:
     client = ControlClient(path)
     try:
-        return Daemon(client, client.status())
+        return Daemon(client, ask(client))
     except NoDaemonError:
         return None
     except TrtdError as error:

@@ -56,7 +56,7 @@ def restart(
             return report
     if before.ranks and not force and (obstacles := _launch_obstacles(daemon, None, timeout)):
         raise TrtdError(*obstacles)
-    before = daemon.client.status()
+    before = daemon.client.await_daemon()
     ask(protocol.Restart(), type(None), before.head)
     if not wait:
         return Begun.RESTART
@@ -211,7 +211,7 @@ def require_spare(daemon: Daemon, host: str, timeout: float | None) -> None:
 def _propose_drain(daemon: Daemon, host: str) -> bool:
     deadline = Deadline(_HANDOVER_SECONDS)
     while True:
-        head = daemon.client.status().head
+        head = daemon.client.await_daemon().head
         if verdict := daemon.client.ask(protocol.ProposeDrain(host), list[bool], head):
             return verdict[0]
         if deadline.has_passed:

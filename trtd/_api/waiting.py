@@ -145,7 +145,8 @@ def _too_late(status: Status, unit: UnitState | None, deadline: Deadline) -> Fin
 
 def _has_launch_failed(status: Status, after: int) -> bool:
     has_incident = status.last_incident is not None and status.last_incident.generation > after
-    return has_incident or status.host is None or status.lacks_its_files
+    has_ended = status.host is None and status.state != "unknown"  # a silent one may be restarting
+    return has_incident or has_ended or status.lacks_its_files
 
 
 def _will_never_serve(spec: Deployment, status: Status, deadline: Deadline) -> bool:

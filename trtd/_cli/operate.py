@@ -44,7 +44,7 @@ def restart(
         case operate.Begun.RELOAD:
             _report(daemon, "The model's files have changed, so a reload has begun.", as_json)
         case ReloadReport() if as_json:
-            status = daemon.client.status()
+            status = daemon.client.await_daemon()
             findings = by_importance([*result.findings, *status.findings])
             output.print_json(msgspec.structs.replace(status, findings=findings))
         case ReloadReport():
@@ -180,7 +180,7 @@ def stop(job: int, no_wait: bool, timeout: float | None, as_json: bool) -> None:
 
 def _report(daemon: daemons.Daemon, sentence: str, as_json: bool) -> None:
     if as_json:
-        output.print_json(daemon.client.status())
+        output.print_json(daemon.client.await_daemon())
     else:
         output.say(sentence)
 
@@ -189,7 +189,7 @@ def _report_on_host(found: list[maintenance.Listing], predicate: str, as_json: b
     if len(found) == 1:
         _report(found[0].daemon, f"{found[0].host} {predicate}", as_json)
     elif as_json:
-        every = [each.daemon.client.status() for each in found]
+        every = [each.daemon.client.await_daemon() for each in found]
         output.print_json(msgspec.to_builtins(daemons.most_urgent(every)) | {"deployments": every})
     else:
         output.print_lines([f"{each.name}: {each.host} {predicate}" for each in found])

@@ -14,6 +14,7 @@ from trtd._findings import Finding, TrtdError
 T = TypeVar("T")
 _STATUS_SECONDS = 5  # long enough for a frozen daemon to be replaced
 _OTHER_SECONDS = 10
+_TRIES = 3
 _TIMEVAL = struct.Struct("ll")
 
 
@@ -37,7 +38,18 @@ class ControlClient:
         """Return the answer of this daemon or, with `host`, of the member that it passes it to."""
         return self._ask(protocol.question(request, host=host), answer, _OTHER_SECONDS)
 
+    def await_daemon(self) -> protocol.Status:
+        """Return the status. Unlike `status`, it waits for a daemon that is restarting."""
+        return self.ask(protocol.GetStatus(), protocol.Status)
+
     def _ask(self, question: bytes, body: type[T], seconds: int) -> T:
+        """Ask again if the daemon ends with no answer. Its supervisor keeps the socket open."""
+        for _ in range(_TRIES):
+            if line := self._answer_to(question, seconds):
+                return protocol.body_of(line, body)
+        raise NoDaemonError(self._finding(Cause.NO_DAEMON, "The daemon has gone.", "Start it."))
+
+    def _answer_to(self, question: bytes, seconds: int) -> bytes:
         try:
             with socket.socket(socket.AF_UNIX) as daemon, daemon.makefile("rb") as replies:
                 # Under Python's own timeout, connect would not wait for room in a full backlog.
@@ -45,16 +57,13 @@ class ControlClient:
                 daemon.connect(str(self.path))
                 daemon.settimeout(seconds)
                 daemon.sendall(question + b"\n")
-                line = replies.readline()
+                return replies.readline()
         except (TimeoutError, BlockingIOError) as error:
             message = f"The daemon has not answered within {seconds} s."
             remedy = "Read its log. If its supervisor is frozen too, restart the member."
             raise TrtdError(self._finding(Cause.DAEMON_SILENT, message, remedy)) from error
         except OSError:
-            line = b""
-        if not line:
-            raise NoDaemonError(self._finding(Cause.NO_DAEMON, "The daemon has gone.", "Start it."))
-        return protocol.body_of(line, body)
+            return b""
 
     def _finding(self, cause: Cause, message: str, remedy: str) -> Finding:
         return Finding(cause=cause, where=str(self.path), message=message, remedy=remedy)

@@ -12,7 +12,7 @@ from trtd._collective.messages import HostProgress, Order
 from trtd._core import events, node
 from trtd._core.incidents import Incident
 from trtd._core.reload.messages import CheckLaunch, ReloadOrder
-from trtd._daemon import incident_sync, log, log_parts, protocol
+from trtd._daemon import incident_sync, log, log_parts, patience, protocol
 from trtd._daemon.collective import Collective
 from trtd._daemon.launch_check import LaunchCheck
 from trtd._daemon.reload import Reloader
@@ -26,6 +26,7 @@ from trtd._spec.secrets import read_env_file
 T = TypeVar("T")
 _MAX_READERS = 16
 _PEER_SECONDS = 4.0
+_RESTART_SECONDS = 9.0  # for a peer whose daemon restarts. trtctl waits a little longer
 
 
 class RequestHandlers:
@@ -78,8 +79,9 @@ class RequestHandlers:
         try:
             if host not in self._shell.spec.hosts:
                 raise OSError
-            return await self._shell.ask(host, request, _PEER_SECONDS, trusted=trusted)
-        except OSError as error:
+            asking = patience.ask(self._shell, host, request, _PEER_SECONDS, trusted=trusted)
+            return await asyncio.wait_for(asking, _RESTART_SECONDS)
+        except (OSError, asyncio.TimeoutError) as error:
             remedy = "See `trtctl status`. If it runs, check the network, or run this on that host."
             raise refusal(
                 Cause.HOST_ABSENT, "This host's trtd does not answer.", remedy, host

@@ -9,9 +9,9 @@ from trtd._causes import Cause
 from trtd._core.reload import launch_check
 from trtd._core.reload.messages import CheckLaunch, LaunchAnswers, LaunchChecked
 from trtd._core.targets import LaunchConfig
-from trtd._daemon import log, protocol, staging
+from trtd._daemon import log, patience, protocol, staging
 from trtd._daemon.shell import Shell
-from trtd._findings import Finding, TrtdError, refusal
+from trtd._findings import Finding, TrtdError
 
 QUICK_SECONDS = 1.5  # for a question that needs no survey
 SURVEY_SECONDS = 100.0  # beyond the deadlines of a survey
@@ -33,9 +33,9 @@ class LaunchCheck:
 
     def obstacles(self, drained: str | None) -> tuple[Finding, ...] | None:
         """Return the obstacles to a drain of that host, or else to a restart. None until known."""
-        if self._running is None:
-            message = "The head has started again since the check began."
-            raise refusal(Cause.LAUNCH_CHECK_FAILED, message, "Try again.")
+        if self._running is None:  # the daemon before this one had begun it
+            self.start()
+            return None
         return self._judge(drained) if self._running.done() else None
 
     async def answers(self, launch_config: LaunchConfig) -> LaunchAnswers:
@@ -83,10 +83,9 @@ class LaunchCheck:
             if host == self._shell.host:
                 return await self.obey(order)
             # A quick question first, or an absent host would cost a whole survey's deadline.
-            await self._shell.ask(host, protocol.HasRanks(), QUICK_SECONDS)
-            return protocol.body_of(
-                await self._shell.ask(host, order, SURVEY_SECONDS), LaunchChecked
-            )
+            await patience.ask(self._shell, host, protocol.HasRanks(), QUICK_SECONDS)
+            answer = await patience.ask(self._shell, host, order, SURVEY_SECONDS)
+            return protocol.body_of(answer, LaunchChecked)
         except TrtdError as error:
             is_older = protocol.is_unknown_request(error.findings)
             return (self._as_last_reported(host) if is_older else None) or error.findings

@@ -131,6 +131,10 @@ class _Session:
             self._handles[gpu] = handle
         except pynvml.NVMLError as error:
             self._judge_error(gpu, error)
+            return
+        # NVML does not replay an Xid from before this watch, as from while no daemon ran.
+        if fatal := xids.FATAL_ACTIONS.get(recovery_action(handle)):
+            self._add_fault(gpu, f"has had a fault, and the driver asks for {fatal[0]}", fatal[1])
 
     def _check(self, gpu: Gpu, handle: _Handle) -> None:
         try:
