@@ -14,7 +14,17 @@ import pytest
 CHECKOUT = Path(__file__).parents[1]
 TOOLS = ("cat", "cksum", "dirname", "env", "grep", "mktemp", "rm")
 INSTALL = "apt-get install --yes --no-install-recommends -o DPkg::Lock::Timeout=300"
-FOR_HOSTS = ("curl", "debootstrap", "eu-stack", "git", "ip", "nft", "ssh", "systemd-nspawn")
+FOR_HOSTS = (
+    "curl",
+    "debootstrap",
+    "eu-stack",
+    "git",
+    "haproxy",
+    "ip",
+    "nft",
+    "ssh",
+    "systemd-nspawn",
+)
 
 # What this Python is made to report before it runs the real check.
 FITTING = "sys.version_info = (3, 12, 1); ctypes.util.find_library = lambda name: name"

@@ -154,6 +154,7 @@ class Cause(str, enum.Enum):
     PROBE_FAILED = "probe-failed"
     PROBE_UNSUPPORTED = "probe-unsupported"
     PROGRAM_MISSING = "program-missing"
+    PROXY_MISMATCH = "proxy-mismatch"
     PYTHON_EXCEPTION = "python-exception"
     PYTHON_STUB_DEAD = "python-stub-dead"
     RANK_ABORTED = "rank-aborted"

@@ -82,6 +82,7 @@ def test_every_command_works_and_the_model_serves_on(deploy, tiny):
         for command in ("status", "wait", "plan", "check", "reload", "retry"):
             run(command, spec)
         run("accept", spec, "--report", deployment.folder / "report.json")
+        run("proxy-config", spec, "--http", ":8000")
         run("rollback", spec, fails=True)
         run("drain", worker, spec, fails=True)
         run("resume", worker, spec)

@@ -65,7 +65,9 @@ def test_one_address_works_across_a_power_cut_and_a_stop_of_the_head(boot):
     waiting.until(doomed.has_begun, "the stream's first token")
     # So that a call is caught unacknowledged, which keep-alive probes do not cover.
     cluster.network.drop([proxy], [node1])
-    waiting.until(lambda: "grpc/gpu01 is DOWN" in proxy.journal("--unit=haproxy"), "a failed check")
+    waiting.until(
+        lambda: "grpc/gpu01:8001 is DOWN" in proxy.journal("--unit=haproxy"), "a failed check"
+    )
     node1.power_off()
     brake.off()
     cluster.network.heal()
@@ -89,7 +91,7 @@ def test_one_address_works_across_a_power_cut_and_a_stop_of_the_head(boot):
     def log():
         return proxy.journal("--unit=haproxy")[so_far:]
 
-    waiting.until(lambda: "members/gpu02 is DOWN" in log(), "HAProxy to see it")
+    waiting.until(lambda: "http/gpu02:8000 is DOWN" in log(), "HAProxy to see it")
     assert demo.ask("node2:8000", max_tokens=1)
     assert stream.is_running()
     brake.off()
@@ -99,11 +101,11 @@ def test_one_address_works_across_a_power_cut_and_a_stop_of_the_head(boot):
     third = demo.assert_recovered(second, incidents=incidents, hosts=[node1, node3])
     assert third["head"] == "node1"
     assert_served()
-    assert set(re.findall(r" (?:http|grpc)/gpu02 \S+ (\d+) ", log())) == {"200"}
+    assert set(re.findall(r" (?:http|grpc)/gpu02:\d+ \S+ (\d+) ", log())) == {"200"}
 
     # A stop fails only the requests that HAProxy itself turns away, while there is no head.
     def turned_away():
-        return Counter(re.findall(r" (http|grpc)/<NOSRV> \S+ 503 ", log()))
+        return Counter(re.findall(r" (http|grpc)/pause \S+ 503 ", log()))
 
     proxy.run("journalctl", "--sync")
     assert failures() - by_the_power_cut == turned_away()

@@ -132,6 +132,13 @@ EXAMPLES = {
         trtctl plan ./mixtral.toml --assume-gpus 8
         trtctl plan mixtral --hostfile --mpirun
     """,
+    "trtctl proxy-config": """
+        # On a machine that is no member, as any user
+        trtctl proxy-config ./mixtral.toml --http :8000 --grpc :8001 > haproxy.cfg
+        haproxy -db -f haproxy.cfg
+        # For jobs anywhere in a Slurm partition, with requests held through a restart
+        trtctl proxy-config ./mixtral.toml --http :8000 --hosts 'gpu[01-64]' --hold 600
+    """,
     "trtctl quarantine": """
         trtctl quarantine list
         trtctl quarantine clear --host gpu02 --gpu 3

@@ -13,6 +13,7 @@ from trtd._cli import (
     logs,
     operate,
     plan,
+    proxy_config,
     reload,
     setup,
     status,
@@ -24,7 +25,13 @@ _COMMANDS = [
     *(check.check_command, plan.plan, accept.accept, demo.demo, demo.demo_model),
     *(status.status, status.wait, logs.logs, incidents.group, explain.explain),
     *(reload.reload, reload.rollback, operate.restart, operate.retry, operate.stop),
-    *(operate.drain, operate.resume, operate.quarantine, gateway.gateway),
+    *(
+        operate.drain,
+        operate.resume,
+        operate.quarantine,
+        gateway.gateway,
+        proxy_config.proxy_config,
+    ),
 ]
 
 
