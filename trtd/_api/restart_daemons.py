@@ -1,0 +1,180 @@
+"""Restarts the daemons of a deployment from the installed code, one by one, under their ranks."""
+
+import time
+from collections.abc import Callable
+from typing import Literal, TypeVar
+
+import msgspec
+
+from trtd._api import waiting
+from trtd._api.daemons import Daemon
+from trtd._api.waiting import POLL_SECONDS, Deadline, Narrator
+from trtd._causes import Cause
+from trtd._core.view import MemberView
+from trtd._daemon import protocol
+from trtd._daemon.protocol import DaemonState, Status
+from trtd._findings import Finding, TrtdError, errors, refusal
+from trtd._spec.hostlist import fold
+
+T = TypeVar("T")
+SILENCE_SECONDS = 60.0  # for which a restarted daemon may be out of reach, or go unheard
+Result = Literal["restarted", "failed", "untouched", "absent"]
+
+
+class MemberResult(msgspec.Struct, frozen=True, kw_only=True):
+    """What became of one member's daemon, and the version that it was last seen to run."""
+
+    host: str
+    result: Result
+    version: str | None
+
+
+class RestartReport(msgspec.Struct, frozen=True, kw_only=True):
+    """The result of `trtctl restart-daemon`, with the members in the order of their turns."""
+
+    members: list[MemberResult]
+    findings: list[Finding]
+
+    @property
+    def succeeded(self) -> bool:
+        return not errors(self.findings)
+
+
+def in_turn(status: Status) -> list[MemberView]:
+    """Return the members in the order of their restarts: who has least to lose goes first."""
+    return sorted(status.members, key=lambda each: (each.host == status.head, bool(each.gpus)))
+
+
+def restart_daemons(
+    daemon: Daemon, timeout: float | None, say: Narrator = waiting.silent
+) -> RestartReport:
+    """Restart each member's daemon, and stop at the first that fails."""
+    if daemon.status.head is None:
+        message = f"No head answers, so the members are not known. {daemon.status.summary}"
+        raise refusal(Cause.HOST_ABSENT, message, "Try again once `trtctl status` shows a head.")
+    members, deadline = in_turn(daemon.status), Deadline(timeout)
+    present = [member.host for member in members if member.pid is not None]
+    _require_supervisors(daemon, present)
+    results: list[MemberResult] = []
+    failure: tuple[Finding, ...] = ()
+    for member in members:
+        result: Result = "untouched" if member.host in present else "absent"
+        version = member.version
+        if result == "untouched" and not failure:
+            try:
+                restart = _Restart(daemon, member.host, deadline)
+                build = restart.run().build
+                say(f"{member.host} runs trtd {build}.")
+                result, version = "restarted", build.version
+                restart.require_no_incident()
+            except TrtdError as error:
+                result, failure = "failed", error.findings
+        results.append(MemberResult(host=member.host, result=result, version=version))
+    absent = [member.host for member in members if member.host not in present]
+    return RestartReport(members=results, findings=[*failure, *_absent(absent)])
+
+
+class _Restart:
+    """The restart of one member's daemon. Its methods raise TrtdError where it fails."""
+
+    def __init__(self, daemon: Daemon, host: str, deadline: Deadline) -> None:
+        self._client, self._host, self._deadline = daemon.client, host, deadline
+        self._before = self._status()
+
+    def run(self) -> DaemonState:
+        """Return the new daemon, once it and the head have heard from each other."""
+        old = self._state()
+        number = self._client.ask(protocol.RestartDaemon(), int, self._host)
+        while (new := self._once(self._state)).is_pending(number):
+            if new.supervisor_pid != old.supervisor_pid:
+                raise self._failure("Its supervisor has ended meanwhile.")
+            self._pause()
+        if new.failure is not None:
+            raise self._failure(
+                f"The installed trtd does not take over, so {new.build} runs on. {new.failure}",
+                "Install a trtd that works, or the one that runs, and try again.",
+            )
+        self._once(lambda: self._require_heard(new.pid))
+        return new
+
+    def require_no_incident(self) -> None:
+        """Raise if the ranks have failed meanwhile, since the new daemon may be the reason."""
+        incident, earlier = self._once(self._status).last_incident, self._before.last_incident
+        is_new = incident and (earlier is None or incident.generation != earlier.generation)
+        if incident and is_new and self._before.state == "serving":
+            raise self._failure(
+                f"Generation {incident.generation} has failed during this daemon's restart: "
+                f"{incident.cause}.",
+                "See `trtctl incidents show`. If the new trtd is not the reason, try again.",
+            )
+
+    def _state(self) -> DaemonState:
+        return self._client.ask(protocol.GetDaemon(), DaemonState, self._host)
+
+    def _status(self) -> Status:
+        return self._client.ask(protocol.GetStatus(), Status, self._host)
+
+    def _require_heard(self, pid: int) -> None:
+        status = self._status()
+        pids = {member.host: member.pid for member in status.members}
+        if status.head is None or pids.get(self._host) != pid:
+            raise self._failure("The new daemon and the head do not hear each other.")
+        heard = (each.host for each in self._before.members if each.pid and each.host in pids)
+        if status.head == self._host and (lost := [host for host in heard if not pids[host]]):
+            raise self._failure(f"The new daemon, the head, does not hear {fold(lost)}.")
+
+    def _once(self, attempt: Callable[[], T]) -> T:
+        """Return the first result that is no error. A daemon that restarts is away for a while."""
+        patience = Deadline(SILENCE_SECONDS)
+        while True:
+            try:
+                return attempt()
+            except TrtdError:
+                if patience.has_passed:
+                    raise
+            self._pause()
+
+    def _pause(self) -> None:
+        if self._deadline.has_passed:
+            seconds = self._deadline.seconds
+            raise self._failure(f"Gave up after {seconds:g} s. This daemon's restart goes on.")
+        time.sleep(POLL_SECONDS)
+
+    def _failure(
+        self, message: str, remedy: str = "See `trtctl status`, and that host's log."
+    ) -> TrtdError:
+        return refusal(Cause.DAEMON_RESTART_FAILED, message, remedy, self._host)
+
+
+def _require_supervisors(daemon: Daemon, hosts: list[str]) -> None:
+    def lacks_one(host: str) -> bool:
+        try:
+            daemon.client.ask(protocol.GetDaemon(), DaemonState, host)
+        except TrtdError as error:
+            if not protocol.is_unknown_request(error.findings):
+                raise
+            return True
+        return False
+
+    # A daemon passes on no request that it does not know, so the others cannot be asked then.
+    asked = daemon.status.host or ""
+    if old := [asked] if lacks_one(asked) else list(filter(lacks_one, hosts)):
+        raise refusal(
+            Cause.SUPERVISOR_MISSING,
+            "This host runs trtd 0.2.0 or earlier, whose ranks end with their daemon. "
+            "No daemon was restarted.",
+            "Install the new trtd, then stop the deployment on all hosts and start it again. "
+            "That costs one load, and later upgrades none.",
+            fold(old),
+        )
+
+
+def _absent(hosts: list[str]) -> list[Finding]:
+    warning = Finding(
+        cause=Cause.HOST_ABSENT,
+        severity="warning",
+        where=fold(hosts),
+        message="This host's trtd does not answer, so it was not restarted.",
+        remedy="Install the same trtd there. If its daemon still runs, run this again later.",
+    )
+    return [warning] if hosts else []
