@@ -9,7 +9,10 @@ from tests.ansible.role import filters
 OLD, NEW = "/opt/trtd/versions/old", "/opt/trtd/versions/new"
 SPEC = 'hosts = ["a", "b", "c"]\n'
 OTHER_SPEC = f"{SPEC}port_base = 9000\n"
-STOPPED = {"state": "stopped", "command": "", "invocation": ""}
+STOPPED = {"state": "stopped", "command": "", "invocation": "", "follows_link": False}
+OUTDATED = {"command": f"{OLD}/bin/trtd"}
+UNSUPERVISED = OUTDATED | {"follows_link": False}
+RELEASE = {"env": NEW, "name": "new"}
 ABSENT = STOPPED | {"enabled": False, "spec": "", "key": "", "key_is_private": False}
 
 
@@ -28,6 +31,7 @@ def host(*, upgrading=False, **member):
         "enabled": True,
         "invocation": "1",
         "command": f"{NEW}/bin/trtd",
+        "follows_link": True,
         "spec": SPEC,
         "key": "k",
         "key_is_private": True,
@@ -40,7 +44,7 @@ def host(*, upgrading=False, **member):
         "envs": [OLD, NEW],
         "complete": [OLD, NEW],
         "in_use": [],
-        "unit": f"ExecStart={NEW}/bin/trtd",
+        "unit": "ExecStart=/usr/local/bin/trtd run %i",
         "links": links(NEW),
         "before": record() | {"links": links(OLD)} if upgrading else None,
         "deployments": {"chat": serving | member},
@@ -48,12 +52,13 @@ def host(*, upgrading=False, **member):
     return {"survey": {"rc": 0, "stdout": json.dumps(survey)}, "variables": {"new_key": False}}
 
 
-def plan(*, members="abc", text=SPEC, has_key=True, addresses=None, dry_runs=None, **hosts):
-    goal = {"hosts": list(members), "text": text, "has_key": has_key}
+def plan(*, members="abc", text=SPEC, addresses=None, dry_runs=None, release=RELEASE, **others):
+    goal = {"hosts": list(members), "text": text}
+    goal |= {"has_key": others.pop("has_key", True), "proxy": others.pop("proxy", None)}
     goal["addresses"] = {name: name for name in members} | (addresses or {})
-    hosts = {name: host() for name in "abc"} | hosts
+    hosts = {name: host() for name in "abc"} | others
     desired = {"problems": [], "deployments": {"chat": goal}}
-    return filters.plan(hosts, desired, {"env": NEW, "name": "new"}, dry_runs)
+    return filters.plan(hosts, desired, release, dry_runs)
 
 
 def having(planned, step):
@@ -62,7 +67,7 @@ def having(planned, step):
 
 def steps(planned):
     """Return the hosts of each step that touches a daemon, and has any."""
-    names = ("stop", "start", "reload", "wait_serving", "wait_joined")
+    names = ("restart_daemon", "stop", "start", "reload", "wait_serving", "wait_joined")
     return {step: hosts for step in names if (hosts := having(planned, step))}
 
 
@@ -102,8 +107,9 @@ def test_a_deployment_in_a_container_is_refused():
     assert problem.startswith("chat: On b: The deployment has a unit of its own")
 
 
-def test_only_the_member_of_an_old_version_restarts():
-    planned = plan(b=host(command=f"{OLD}/bin/trtd"))
+def test_a_member_of_an_old_version_stops_only_if_it_has_no_supervisor():
+    assert steps(plan(b=host(**OUTDATED))) == {"restart_daemon": "a", "wait_serving": "a"}
+    planned = plan(b=host(**UNSUPERVISED))
     assert steps(planned) == {"stop": "b", "start": "b", "wait_serving": "a", "wait_joined": "b"}
 
 
@@ -111,6 +117,43 @@ RELOAD = {"reload": "a", "wait_serving": "a"}
 RESTART = {"stop": "abc", "start": "abc", "wait_serving": "a", "wait_joined": "bc"}
 NEEDS_RESTART = {"result": "refused", "findings": [{"cause": "reload-needs-restart"}]}
 SWITCHED = {"result": "switched", "findings": []}
+
+
+def test_all_restart_at_once_where_one_lacks_a_supervisor_before_or_after():
+    outdated = everywhere(**OUTDATED)
+    assert steps(plan(**outdated | {"c": host(**UNSUPERVISED)})) == RESTART
+    assert steps(plan(release=RELEASE | {"lacks_supervisor": True}, **outdated)) == RESTART
+
+
+def test_a_stopped_member_does_not_make_the_others_load():
+    planned = plan(**everywhere(**OUTDATED) | {"a": host(**STOPPED)})
+    assert (having(planned, "restart_daemon"), having(planned, "stop")) == ("b", "")
+
+
+def test_a_reload_gets_the_time_to_load_every_replica_and_to_go_back():
+    assert plan(text=OTHER_SPEC)["loads"] == {"chat": 2}
+    assert plan(text=f"{SPEC}replicas = 3")["loads"] == {"chat": 6}
+    assert plan(**everywhere(spec=f"{SPEC}replicas = 4"))["loads"] == {"chat": 8}
+
+
+def test_haproxy_keeps_what_it_has_if_trtd_refuses_and_goes_with_its_deployment():
+    def instances(planned, *results):
+        return filters.instances(planned["proxies"], {"a": {"results": results}})
+
+    proxy, made = {"hosts": ["lb"], "args": []}, {"item": "chat", "rc": 0, "stdout": "global"}
+    instance = {"name": "chat", "host": "lb"}
+    assert instances(plan(proxy=proxy), made) == [instance | {"config": "global"}]
+    assert instances(plan(proxy=proxy), made | {"rc": 1}) == []
+    assert instances(plan(proxy=proxy, members="")) == [instance | {"config": ""}]
+
+
+def test_haproxy_goes_back_only_to_a_spec_that_there_was():
+    def can_go_back(**arguments):
+        return plan(proxy={"hosts": ["lb"]}, **arguments)["proxies"]["chat"]["can_go_back"]
+
+    assert can_go_back(text=OTHER_SPEC)
+    assert not can_go_back()
+    assert not can_go_back(**everywhere(**ABSENT))
 
 
 def dry_runs(**printed):
@@ -208,7 +251,7 @@ def test_a_host_is_not_removed_behind_the_back_of_the_others():
 
 def rollback(planned, stage, **hosts):
     failure = {"name": "chat", "host": "a", "stage": stage}
-    return filters.rollback(hosts, planned["changes"], [failure], "new")
+    return filters.rollback(hosts, planned["changes"], [failure], RELEASE)
 
 
 def test_a_host_that_was_stopped_for_a_refused_list_comes_back():
@@ -235,6 +278,24 @@ def test_an_interrupted_upgrade_can_still_be_rolled_back():
     assert "rolled back" in back["headline"]
     assert (back["restores_version"], having(back, "record")) == (True, "abc")
     assert steps(back) == {"stop": "abc", "start": "abc", "wait_serving": "a", "wait_joined": "bc"}
+
+
+@pytest.mark.parametrize(
+    ("stage", "expected"),
+    [
+        ("daemon", {"restart_daemon": "a", "wait_serving": "a"}),
+        ("check", {"restart_daemon": "a", "wait_serving": "a"}),
+        ("reload", {"restart_daemon": "a", "reload": "a", "wait_serving": "a"}),
+        ("refused", {"wait_serving": "a"}),
+    ],
+)
+def test_daemons_that_took_over_go_back_under_their_ranks_unless_the_spec_was_at_fault(
+    stage, expected
+):
+    planned = plan(text=OTHER_SPEC, **everywhere(**OUTDATED))
+    back = rollback(planned, stage, **everywhere(upgrading=True, before=record()))
+    assert steps(back) == expected
+    assert back["restores_version"] == (stage != "refused")
 
 
 def test_a_deployment_that_has_never_served_does_not_condemn_a_version():

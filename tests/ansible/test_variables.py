@@ -97,6 +97,9 @@ def test_the_order_of_the_variables_is_no_change():
         ({"hosts": [["a", "b"]]}, "`hosts` must be a list of names"),
         ({"spec": "model_repository=/m"}, "`spec` must be a mapping"),
         ({"hosts": ["a", "c"]}, "The inventory has no c."),
+        ({"proxy": "a"}, "`proxy` must be a mapping"),
+        ({"proxy": {"hosts": ["lb"]}}, "The inventory has no lb."),
+        ({"proxy": {"hosts": ["a"], "args": "--hold 5"}}, "must be a list of words"),
         ({"hosts": ["a", "a"]}, "names a host twice"),
         ({"spec": None}, "no `model_repository`"),
         ({"spec": {"model": "/m"}}, "needs a `server`"),
@@ -183,7 +186,7 @@ def test_a_fragment_goes_to_pip_and_not_to_git():
 def test_the_defaults_the_argument_specs_and_the_manual_agree():
     defaults = yaml.safe_load((ROLE / "defaults/main.yml").read_text())
     entries = yaml.safe_load((ROLE / "meta/argument_specs.yml").read_text())["argument_specs"]
-    options = entries["main"]["options"] | entries["uninstall"]["options"]
+    options = {name: each for entry in entries.values() for name, each in entry["options"].items()}
     assert set(options) == {*defaults, "trtd_source"}
     assert all(defaults[k] == v["default"] for k, v in options.items() if "default" in v)
     manual = (CHECKOUT / "docs/ansible.md").read_text(encoding="utf-8")

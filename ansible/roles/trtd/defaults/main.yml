@@ -8,3 +8,6 @@ trtd_pip_args: []
 trtd_wait_timeout: 1900
 trtd_new_key: false
 trtd_purge: false
+trtd_patch_tasks: upgrade_packages.yml
+trtd_reboot_timeout: 1800
+trtd_allow_outage: false

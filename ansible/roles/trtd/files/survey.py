@@ -54,7 +54,7 @@ def survey(request: dict[str, Any]) -> dict[str, Any]:
         "folder": SPECS.is_dir(),
         "envs": [str(env) for env in envs],
         "complete": [str(env) for env in envs if (env / "complete").exists()],
-        "in_use": [str(env) for env in envs if f"{env}/bin/" in running],
+        "in_use": [str(env) for env in envs if f"{env}/" in running],
         "unit": text_of(UNIT),
         "links": [os.readlink(path) if os.path.islink(path) else "" for path in COMMANDS],
         "before": record(undo / "@version.json"),
@@ -70,11 +70,16 @@ def deployment(name: str, needs: dict[str, Any], undo: Path) -> dict[str, Any]:
     unit = dict(line.split("=", 1) for line in shown.splitlines())
     key = SPECS / f"{name}.key"
     secret = text_of(key)
+    main = command_of(unit["MainPID"])
+    supervised = has_supervisor(main)
+    daemons = daemons_below(unit["MainPID"]) if supervised else [main]
     return {
         "state": STATES.get(unit["ActiveState"], "stopped"),
         "enabled": unit.get("UnitFileState") == "enabled",
         "invocation": unit.get("InvocationID", ""),
-        "command": text_of(f"/proc/{unit['MainPID']}/cmdline").replace("\0", " "),
+        "command": " ".join(daemons[0]) if len(daemons) == 1 else "",  # the daemon's
+        # `trtctl restart-daemon` starts whatever the supervisor's own command leads to by then.
+        "follows_link": supervised and COMMANDS[0] in main,
         "has_own_unit": UNIT.with_name(f"trtd@{name}.service").is_file(),
         "spec": text_of(SPECS / f"{name}.toml"),
         "key": hashlib.sha256(secret.encode()).hexdigest()[:16] if secret else "",
@@ -82,6 +87,24 @@ def deployment(name: str, needs: dict[str, Any], undo: Path) -> dict[str, Any]:
         "before": record(undo / f"{name}.json"),
         "missing": missing(needs),
     }
+
+
+def command_of(pid: str) -> list[str]:
+    return text_of(f"/proc/{pid}/cmdline").split("\0")
+
+
+def has_supervisor(command: list[str]) -> bool:
+    """Whether the command runs in an environment whose trtd has a supervisor. 0.2.0 has none."""
+    env = Path(command[0]).parent.parent
+    return env.is_absolute() and any(env.glob("lib/python*/site-packages/trtd/_supervisor"))
+
+
+def daemons_below(supervisor: str) -> list[list[str]]:
+    """Return the commands of a supervisor's daemons. While one restarts, there are none or two."""
+    pids = filter(str.isdigit, os.listdir("/proc"))
+    parent = f"\nPPid:\t{supervisor}\n"
+    children = [command_of(pid) for pid in pids if parent in text_of(f"/proc/{pid}/status")]
+    return [each for each in children if any(word.endswith("/bin/trtd") for word in each)]
 
 
 def missing(needs: dict[str, Any]) -> list[str]:

@@ -17,6 +17,7 @@ DryRuns = Mapping[str, Mapping[str, bool | None]]
 # What a deployment's change may ask of a host, in the order in which the tasks do it.
 _STEPS = (
     "record",  # what to go back to
+    "restart_daemon",  # put the version in use on all members, under their ranks
     "write_spec",
     "make_key",
     "read_key",
@@ -37,6 +38,7 @@ _STEPS = (
     "remove_key",
     "verify",  # that a deployment which needs no change serves
 )
+_COMMAND = "/usr/local/bin/trtd"  # the link that the unit runs
 # trtd 0.2.0 has no dry run. These are the keys that its reload cannot change.
 _RESTART_KEYS_OF_0_2_0 = ("port_base", "mesh_port", "health_port", "state_dir")
 _MISSING = {
@@ -58,7 +60,8 @@ def plan(
     """Return the plan: each host's work on the version, and the hosts of each deployment's steps.
 
     A dry run reads the files on the hosts. So the first plan counts on a reload for every changed
-    spec, and a second one is made with `dry_runs` once the specs are written.
+    spec, and a second one is made with `dry_runs` once the specs are written. Likewise, only an
+    installed release tells whether it `lacks_supervisor`.
     """
     problems = [*_failed_surveys(hosts), *desired["problems"]]
     if problems or "problem" in release:
@@ -67,13 +70,13 @@ def plan(
     work = {host: _version_work(survey, release["env"]) for host, survey in surveys.items()}
     summary = [
         *_sentence(f"Install trtd {release['name']} on", _having(work, "install")),
-        *_sentence(f"Put trtd {release['name']} in use on", _having(work, "switch_version")),
+        *_sentence(f"Put trtd {release['name']} in use on", _having(work, "is_upgrading")),
         *_sentence("Create the user trtd on", _having(work, "create_user")),
         *_sentence("Create /etc/trtd on", _having(work, "create_folder")),
         *_sentence("Finish an interrupted upgrade on", _having(surveys, "before")),
     ]
     new_key = any(each["variables"]["new_key"] for each in hosts.values())
-    changes = {}
+    changes, loads, proxies = {}, {}, {}
     for name, goal in desired["deployments"].items():
         found = {h: s["deployments"][name] for h, s in surveys.items() if name in s["deployments"]}
         found = {h: each for h, each in found.items() if h in goal["hosts"] or _has_traces(each)}
@@ -83,10 +86,13 @@ def plan(
             problems += [f"{name}: {each}" for each in obstacles]
             continue
         answers = (dry_runs or {}).get(name, {})
-        change = _Change(goal, found, release["env"], answers, new_key=new_key)
+        change = _Change(goal, found, release, answers, new_key=new_key)
         sentences = change.summary()
         summary += [f"{name}: {each}" for each in sentences]
         changes[name] = change.steps() if sentences else {"verify": goal["hosts"][:1]}
+        loads[name] = change.most_loads()
+        if goal["proxy"]:
+            proxies[name] = goal["proxy"] | change.proxy_work()
     return {
         "problems": problems,
         "summary": summary,
@@ -94,8 +100,10 @@ def plan(
         "specs": {name: goal["text"] for name, goal in desired["deployments"].items()},
         "version_work": work,
         "changes": changes,
+        "loads": loads,
+        "proxies": proxies,
         "installs": bool(_having(work, "install")),
-        "switches": bool(_having(work, "switch_version")),
+        "switches": bool(_having(work, "is_upgrading")),
         "steps": [step for step in _STEPS if _having(changes, step)],
     }
 
@@ -121,14 +129,13 @@ def steps(changes: Mapping[str, Mapping[str, Sequence[str]]], host: str) -> dict
 
 def _version_work(survey: Mapping[str, Any], env: str) -> dict[str, Any]:
     commands = [f"{env}/bin/trtd", f"{env}/bin/trtctl"]
-    switches = survey["links"] != commands or commands[0].replace("%", "%%") not in survey["unit"]
-    is_upgrading = switches or bool(survey["before"])
+    is_in_use = survey["links"] == commands and f"ExecStart={_COMMAND} " in survey["unit"]
+    is_upgrading = not is_in_use or bool(survey["before"])
     links = (survey["before"] or survey)["links"]
     previous = [each for each in survey["envs"] if f"{each}/bin/trtd" in links]
     kept = {env, *previous, *survey["in_use"]}
     return {
         "install": env not in survey["complete"],
-        "switch_version": switches,
         "is_upgrading": is_upgrading,
         "create_user": not survey["user"],
         "create_folder": not survey["folder"],
@@ -167,7 +174,7 @@ class _Change:
         self,
         goal: Mapping[str, Any],
         found: Hosts,
-        env: str,
+        release: Mapping[str, Any],
         dry_runs: Mapping[str, bool | None],
         *,
         new_key: bool,
@@ -181,6 +188,10 @@ class _Change:
         if goal["has_key"] and members:
             with_other_key = self._share_key(new_key=new_key)
         changed = {*self.write_spec, *self.make_key, *self.write_key, *self.unfinished}
+        outdated = [h for h in members if f"{release['env']}/bin/" not in found[h]["command"]]
+        keeps_ranks = not release.get("lacks_supervisor") and all(
+            found[host]["follows_link"] for host in self._running(list(found))
+        )
 
         def can_reload(host: str) -> bool:
             # A reload reaches neither a member with another key, nor one that is still starting.
@@ -188,13 +199,14 @@ class _Change:
             return (
                 (state == "ready" or (state == "starting" and host not in changed))
                 and host not in with_other_key
-                and f"{env}/bin/" in found[host]["command"]
+                and (keeps_ranks or host not in outdated)
                 and not self._changes_address(host)
             )
 
         askers = self._askers([host for host in members if can_reload(host)])
         refusing = [host for host in askers if self._needs_restart(host, askers[host], dry_runs)]
         self.staying = [host for host in members if can_reload(host) and host not in refusing]
+        self.restart_daemon = self.staying[:1] if set(outdated) & set(self.staying) else []
         self.dry_run = [host for host, asker in askers.items() if host == asker]
         self.is_provisional = any(host not in dry_runs for host in self.dry_run)
         self.start = [host for host in members if host not in self.staying]
@@ -255,12 +267,26 @@ class _Change:
         self.read_key = [source] if self.write_key else []
         return [host for host in others if host not in self.unfinished]
 
+    def most_loads(self) -> int:
+        """Return the loads in a row that a reload may take: one for each replica, and back."""
+        specs = [self.goal["text"], *(s for host in self.found for s in self._old_specs(host))]
+        counts = (_parsed(text).get("replicas") for text in specs)
+        return 2 * max([1, *(each for each in counts if isinstance(each, int))])
+
+    def proxy_work(self) -> dict[str, Any]:
+        """Return who makes HAProxy's configuration, and whether a rollback must do so again."""
+        source = self.members[0] if self.members else None
+        is_changed = source in self.write_spec or source in self.unfinished
+        had_spec = source and (self.found[source]["before"] or self.found[source])["spec"]
+        return {"source": source, "can_go_back": bool(is_changed and had_spec)}
+
     def steps(self) -> dict[str, list[str]]:
         stop = [*self.restart, *self._running(self.leaving)]
         # A reload checks for itself, but too late for a host that was stopped before it.
         check = [*self.start, *(self.reload if stop else ())]
         return {
             "record": list(self.found),
+            "restart_daemon": self.restart_daemon,
             "write_spec": self.write_spec,
             "make_key": self.make_key,
             "read_key": self.read_key,
@@ -285,6 +311,7 @@ class _Change:
         proviso = ", or restart if trtd says that it must" if self.is_provisional else ""
         return [
             *_sentence("finish an interrupted change on", self.unfinished),
+            *_sentence("restart the daemons under their ranks, from", self.restart_daemon),
             *_sentence("remove it from", self.leaving),
             *_sentence("write the spec on", self.write_spec),
             *_sentence("make a key on", self.make_key),

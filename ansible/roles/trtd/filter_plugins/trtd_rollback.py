@@ -8,7 +8,10 @@ Hosts = Mapping[str, Any]
 
 
 def rollback(
-    hosts: Hosts, changes: Mapping[str, Any], failures: Sequence[Mapping[str, Any]], version: str
+    hosts: Hosts,
+    changes: Mapping[str, Any],
+    failures: Sequence[Mapping[str, Any]],
+    release: Mapping[str, Any],
 ) -> dict[str, Any]:
     """Return the changes that undo the plan's `changes`, and what to say about them."""
     surveys = {host: json.loads(each["survey"]["stdout"]) for host, each in hosts.items()}
@@ -18,31 +21,47 @@ def rollback(
         if "record" in change
     }
     stages = {each["name"]: each["stage"] for each in failures}
-    is_early = "check" in stages.values()
+    is_early = bool({"daemon", "check"} & set(stages.values()))  # no unit was stopped or reloaded
     served = [name for name in found if any(map(_was_ready, found[name].values()))]
     upgraded = [host for host, survey in surveys.items() if (survey["before"] or {}).get("links")]
+    # By deployment, the hosts on which the release's daemon has taken over from another.
+    taken_over = {
+        name: [
+            host
+            for host, each in of_hosts.items()
+            if host in upgraded
+            and f"{release['env']}/bin/" in each["command"]
+            and not _was_stopped_or_started(each)
+        ]
+        for name, of_hosts in found.items()
+    }
     is_version_at_fault = not is_early and any(
-        _was_ready(found[name][host]) and _was_stopped_or_started(found[name][host])
-        for name in stages
+        _was_stopped_or_started(found[name][host])
+        or (host in taken_over[name] and stage != "refused")
+        for name, stage in stages.items()
         for host in changes[name]["serve"]
-        if host in upgraded
+        if host in upgraded and _was_ready(found[name][host])
     )
+    restores_version = is_early or is_version_at_fault
     undone = [
         name
         for name, of_hosts in found.items()
         if is_early
         or (name in stages and name in served)
         or (is_version_at_fault and any(map(_was_stopped_or_started, of_hosts.values())))
+        or (is_version_at_fault and taken_over[name])
     ]
 
     def needs_reload(name: str) -> bool:
         was_applied = not is_early and stages.get(name) not in ("answering", "refused")
         return was_applied or bool(changes[name]["interrupted"])
 
-    if is_early:
+    if "daemon" in stages.values():
+        headline = f"trtd {release['name']} does not take over, and was rolled back."
+    elif is_early:
         headline = "A check failed before anything was stopped. The files are as they were."
     elif is_version_at_fault:
-        headline = f"trtd {version} does not serve, and was rolled back."
+        headline = f"trtd {release['name']} does not serve, and was rolled back."
     else:
         headline = " ".join(
             f"The change to {name} failed, and was undone."
@@ -53,9 +72,13 @@ def rollback(
     return {
         "headline": headline,
         "failures": list(failures),
-        "served": [name for name in undone if name in served and not is_early],
-        "restores_version": is_early or is_version_at_fault,
-        "changes": {name: _undo_steps(found[name], reload=needs_reload(name)) for name in undone},
+        "served": [name for name in undone if name in served and "check" not in stages.values()],
+        "restores_version": restores_version,
+        "changes": {
+            name: _undo_steps(found[name], reload=needs_reload(name))
+            | {"restart_daemon": taken_over[name][:1] if restores_version else []}
+            for name in undone
+        },
     }
 
 

@@ -111,8 +111,15 @@ def desired(hosts: Mapping[str, Any], inventory: Sequence[str]) -> dict[str, Any
                 "addresses": dict(zip(first["hosts"], addresses, strict=True)),
                 "text": text,
                 "has_key": not spec.get("key_file"),
+                "proxy": _proxy(first["proxy"]) if first.get("proxy") else None,
             }
     return {"problems": problems, "deployments": deployments}
+
+
+def _proxy(proxy: Mapping[str, Any]) -> dict[str, list[str]]:
+    """Return the hosts that run HAProxy, and the arguments of `trtctl proxy-config`."""
+    addresses = [f"--{key}={proxy[key]}" for key in ("http", "grpc") if proxy.get(key)]
+    return {"hosts": list(proxy["hosts"]), "args": [*addresses, *map(str, proxy.get("args") or [])]}
 
 
 def _mistakes(
@@ -124,14 +131,19 @@ def _mistakes(
     name, hosts, spec = deployment["name"], deployment["hosts"], deployment.get("spec") or {}
     if not _is_name(name):
         yield "A name is text of at most 64 letters, digits, dashes, underscores and dots."
-    is_list = isinstance(hosts, Sequence) and not isinstance(hosts, str)
-    if not is_list or not all(isinstance(host, str) for host in hosts):
+    if not _is_list_of_text(hosts):
         yield "`hosts` must be a list of names, such as \"{{ groups['NAME'] }}\"."
         return
     if not isinstance(spec, Mapping):
         yield "`spec` must be a mapping."
         return
-    if unknown := [host for host in hosts if host not in inventory]:
+    proxy = deployment.get("proxy") or {"hosts": []}
+    if not _is_list_of_text(_table(proxy).get("hosts")):
+        yield "`proxy` must be a mapping, whose `hosts` is a list of names."
+        return
+    if proxy.get("args") and not _is_list_of_text(proxy["args"]):
+        yield "The `args` of `proxy` must be a list of words."
+    if unknown := [host for host in (*hosts, *proxy["hosts"]) if host not in inventory]:
         yield f"The inventory has no {', '.join(unknown)}. Use its names, and trtd_address."
     if len(set(hosts)) < len(hosts):
         yield "`hosts` names a host twice."
@@ -153,6 +165,11 @@ def _model_mistakes(spec: Mapping[str, Any]) -> Iterator[str]:
     elif not spec.get(key := _SERVERS[server][0]):
         advice = " `model` needs a `server` other than Triton." if spec.get("model") else ""
         yield f"`spec` has no `{key}`.{advice}"
+
+
+def _is_list_of_text(value: object) -> bool:
+    is_list = isinstance(value, Sequence) and not isinstance(value, str)
+    return is_list and all(isinstance(each, str) for each in value)
 
 
 def _is_name(name: object) -> bool:

@@ -28,6 +28,25 @@ argument_specs:
           spec:
             description: The keys of the spec, without C(hosts) and C(hostfile).
             type: dict
+          proxy:
+            description: HAProxy in front of the deployment, configured by C(trtctl proxy-config).
+            type: dict
+            options:
+              hosts:
+                description: Hosts of the inventory that run it. They need not be in the play.
+                type: list
+                elements: str
+                required: true
+              http:
+                description: The ADDRESS:PORT at which it takes HTTP.
+                type: str
+              grpc:
+                description: The same for gRPC.
+                type: str
+              args:
+                description: More arguments for C(trtctl proxy-config).
+                type: list
+                elements: str
       trtd_address:
         description: The name or address by which the other hosts reach this one. By default, its name in the inventory.
         type: str
@@ -44,12 +63,28 @@ argument_specs:
         type: list
         elements: str
         default: []
-      trtd_wait_timeout:
-        description: Seconds that a deployment gets to serve after a start. A reload gets twice that.
+      trtd_wait_timeout: &wait_timeout
+        description: Seconds that a deployment gets to serve after a start. A reload gets twice that for each replica.
         type: int
         default: 1900
       trtd_new_key:
         description: Replace the key of each deployment.
+        type: bool
+        default: false
+  patch:
+    short_description: Move the ranks off this host, patch and reboot it, and put it back in use
+    options:
+      trtd_wait_timeout: *wait_timeout
+      trtd_patch_tasks:
+        description: A file of the tasks that patch a host. By default, all its packages are upgraded.
+        type: str
+        default: upgrade_packages.yml
+      trtd_reboot_timeout:
+        description: Seconds that a host gets to reboot.
+        type: int
+        default: 1800
+      trtd_allow_outage:
+        description: Also move the ranks of a deployment without C(replicas), which is down for a load each time.
         type: bool
         default: false
   uninstall:

@@ -20,6 +20,12 @@
       ansible.builtin.include_tasks: rollout.yml
       when: not ansible_check_mode and _trtd_plan.summary | length > 0
 
+    - name: Configure HAProxy, where nothing else has changed
+      ansible.builtin.include_tasks: proxy.yml
+      vars:
+        _trtd_proxies: "{{ _trtd_plan.proxies }}"
+      when: not ansible_check_mode and _trtd_plan.summary | length == 0 and _trtd_proxies | length > 0
+
     - name: Make sure that the other deployments serve
       ansible.builtin.include_tasks: verify.yml
       when: not ansible_check_mode and 'verify' in _trtd_plan.steps

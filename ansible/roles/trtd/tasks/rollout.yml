@@ -3,6 +3,10 @@
   ansible.builtin.include_tasks: install.yml
   when: _trtd_plan.installs
 
+- name: Ask whether the version can take over the ranks that run
+  ansible.builtin.include_tasks: ask_release.yml
+  when: "'restart_daemon' in _trtd_plan.steps"
+
 - name: Create the user
   ansible.builtin.user:
     name: trtd
@@ -26,24 +30,37 @@
     _trtd_verb: save
     _trtd_subjects: "{{ _trtd_version_record + _trtd_steps.record }}"
 
+- name: Put the version in use
+  ansible.builtin.include_tasks: switch.yml
+  when: _trtd_plan.switches
+
+# Before the specs, which may have keys that only this version knows.
+- name: Restart the daemons
+  ansible.builtin.include_tasks: restart_daemons.yml
+  when: "'restart_daemon' in _trtd_plan.steps and _trtd_failures | length == 0"
+
 - name: Write the specs
   ansible.builtin.import_tasks: specs.yml
+  when: _trtd_failures | length == 0
 
 - name: Give each deployment's hosts one key
   ansible.builtin.include_tasks: keys.yml
-  when: "'read_key' in _trtd_plan.steps"
+  when: "'read_key' in _trtd_plan.steps and _trtd_failures | length == 0"
 
 - name: Let trtd choose between a reload and a restart
   ansible.builtin.include_tasks: dry_run.yml
-  when: "'dry_run' in _trtd_plan.steps"
+  when: "'dry_run' in _trtd_plan.steps and _trtd_failures | length == 0"
 
 - name: Check before anything stops
   ansible.builtin.include_tasks: check.yml
-  when: "'check' in _trtd_plan.steps"
+  when: "'check' in _trtd_plan.steps and _trtd_failures | length == 0"
 
-- name: Put the version in use
-  ansible.builtin.include_tasks: switch.yml
-  when: _trtd_plan.switches and _trtd_failures | length == 0
+# It must know a new host before a replica can move there.
+- name: Configure HAProxy
+  ansible.builtin.include_tasks: proxy.yml
+  vars:
+    _trtd_proxies: "{{ _trtd_plan.proxies }}"
+  when: _trtd_plan.proxies | length > 0 and _trtd_failures | length == 0
 
 - name: Stop what leaves or must start anew
   ansible.builtin.import_tasks: stop.yml

@@ -16,9 +16,9 @@
 
 - name: Reload, on one host of each deployment
   ansible.builtin.command:
-    argv: [/usr/local/bin/trtctl, reload, "{{ item }}", --json, "--timeout={{ _trtd_two_loads }}"]
+    argv: [/usr/local/bin/trtctl, reload, "{{ item }}", --json, "--timeout={{ _trtd_seconds }}"]
   vars:
-    _trtd_two_loads: "{{ 2 * (trtd_wait_timeout | int) }}" # the new revision's, and the old one's again
+    _trtd_seconds: "{{ _trtd_plan.loads[item] * (trtd_wait_timeout | int) }}"
   loop: "{{ _trtd_steps.reload | trtd_not_failed(_trtd_failures) }}"
   register: _trtd_step
   changed_when: _trtd_step.rc == 0

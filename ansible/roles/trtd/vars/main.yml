@@ -1,5 +1,6 @@
 ---
 _trtd_undo_dir: /var/lib/trtd-rollout
+_trtd_patch_record: /var/lib/trtd-patch.json
 _trtd_env: "{{ _trtd_plan.release.env }}"
 _trtd_trtctl: "{{ _trtd_env }}/bin/trtctl"
 _trtd_as_service: [setpriv, --reuid=trtd, --regid=trtd, --init-groups, --reset-env]
@@ -29,3 +30,4 @@ _trtd_installed: >-
   {{ (trtd_install_dir ~ '/versions') | quote }}
   {{ (trtd_install_dir ~ '/wheels') | quote }}
   {{ _trtd_undo_dir | quote }}
+  {{ _trtd_patch_record | quote }}

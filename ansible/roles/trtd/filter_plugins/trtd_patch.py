@@ -1,0 +1,34 @@
+"""Decides from a host's `trtctl status --json` what patching it takes."""
+
+import json
+from collections.abc import Callable, Mapping
+from typing import Any
+
+
+def patch_plan(printed: str) -> dict[str, Any]:
+    """Return the host's name in the specs, and lists of the deployments that run on it."""
+    every = json.loads(printed)["deployments"]
+    running = {each["deployment"]: each for each in every if each["host"]}
+    return {
+        "host": next((each["host"] for each in running.values()), None),
+        "running": list(running),
+        "most_loads": sum(len(each.get("replicas") or [None]) for each in running.values()),
+        "silent": [each["summary"] for each in every if each["state"] == "unknown"],
+        "in_use": [name for name, each in running.items() if _own(each)["role"] != "drained"],
+        "would_go_down": [
+            name
+            for name, each in running.items()
+            if _own(each)["gpus"] and not each.get("replicas")
+        ],
+    }
+
+
+def _own(status: Mapping[str, Any]) -> Mapping[str, Any]:
+    return next(each for each in status["members"] if each["host"] == status["host"])
+
+
+class FilterModule:
+    """The filters of this file, as Ansible finds them."""
+
+    def filters(self) -> dict[str, Callable[..., Any]]:
+        return {"trtd_patch_plan": patch_plan}
