@@ -1,5 +1,6 @@
 """Three hosts that have Triton, Open MPI and two models, but no trtd, and their controller."""
 
+import contextlib
 import json
 import re
 import shutil
@@ -8,6 +9,7 @@ import msgspec
 
 from tests.ansible import sources
 from tests.ansible.controller import Controller
+from tests.ansible.traffic import no_failed_request
 from tests.hosts import image, waiting
 from tests.hosts.cluster import SHARE
 
@@ -87,17 +89,29 @@ class ManagedSite:
             assert json.loads(answer)["text_output"]
         return {name: status["generation"] for name, status in statuses.items()}
 
+    @contextlib.contextmanager
+    def undisturbed(self):
+        """Hold that every deployment keeps its ranks through the block, and fails no request."""
+        names = [each["name"] for each in self.variables["trtd_deployments"]]
+        before = [self.status(name) for name in names]
+        with no_failed_request(self.cluster, *(each["endpoints"] for each in before)):
+            yield
+        for name, was in zip(names, before, strict=True):
+            now = self.status(name)
+            for field in ("state", "generation", "ranks", "last_incident"):
+                assert now[field] == was[field], name
+
     def members(self):
         """Return the hosts that `chat` has heard from, in its order."""
         return [each["host"] for each in self.status()["members"] if each["role"] != "absent"]
 
     def daemons(self):
-        """Return each daemon's pid and environment, by deployment and host."""
+        """Return each daemon's pid and environment. A supervisor's command names the link."""
         return {
             (found[2], host.name): (pid, found[1])
             for host in self.hosts
             for pid, process in host.processes().items()
-            if (found := re.search(r"(\S+)/bin/trtd run (\w+)$", process.command))
+            if (found := re.search(r"(/opt/trtd/\S+)/bin/trtd run (\S+)$", process.command))
         }
 
     def envs(self):

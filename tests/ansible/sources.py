@@ -4,15 +4,18 @@ import re
 import shutil
 import subprocess
 import sys
+import tempfile
 import zipfile
 
 import msgspec
 
-from tests.hosts import cache, image
+from tests.hosts import cache, image, needs
 
 _PIP = (sys.executable, "-m", "pip", "--quiet", "--disable-pip-version-check")
 _PYPROJECT = image.CHECKOUT / "pyproject.toml"
 _PROJECT = msgspec.toml.decode(_PYPROJECT.read_bytes())
+VERSION = _PROJECT["project"]["version"]
+RELEASE = "2b59734851671c49c219d263724ba4e0b6193755"  # the commit of 0.2.0
 
 
 def dependencies():
@@ -37,24 +40,50 @@ def _cached(name, verb, folder_option, *arguments):
     return cache.ensure(cache.entry(name, image.wheels().name, arguments), make)
 
 
-def edited_wheel(wheel, folder, edits):
+def edited_wheel(wheel, folder, edits, *, version=VERSION):
     """Return a copy of the wheel. `edits` maps a file's name to a pattern and its replacement."""
-    folder.mkdir()
-    with zipfile.ZipFile(wheel) as old, zipfile.ZipFile(folder / wheel.name, "w") as new:
+    folder.mkdir(parents=True)
+    was, becomes = f"trtd-{VERSION}", f"trtd-{version}"
+    edits = edits | {f"{was}.dist-info/METADATA": ("^Version: .*", f"Version: {version}")}
+    copy = folder / wheel.name.replace(was, becomes)
+    with zipfile.ZipFile(wheel) as old, zipfile.ZipFile(copy, "w") as new:
         assert set(edits) <= set(old.namelist())
-        for each in old.infolist():
-            content, edit = old.read(each), edits.get(each.filename)
-            new.writestr(each, replaced(content.decode(), *edit) if edit else content)
-    return folder / wheel.name
+        for name in old.namelist():
+            content = old.read(name)
+            if name in edits:
+                content = replaced(content.decode(), *edits[name])
+            elif name.endswith(".dist-info/RECORD"):
+                content = content.decode().replace(was, becomes)
+            new.writestr(name.replace(was, becomes), content)
+    return copy
+
+
+def released_wheel():
+    """Return the wheel of 0.2.0, built from its commit."""
+
+    def build(draft):
+        archive = subprocess.run([*git, "archive", RELEASE], capture_output=True, check=True).stdout
+        with tempfile.TemporaryDirectory() as source:
+            subprocess.run(["tar", "-xC", source], input=archive, check=True)
+            command = (sys.executable, "-m", "build", "--wheel", "--no-isolation")
+            subprocess.run([*command, "--outdir", draft, source], check=True, umask=0o022)
+
+    git = ("git", "-C", image.CHECKOUT)
+    if subprocess.run([*git, "cat-file", "-e", RELEASE], check=False).returncode:
+        needs.skip_outside_ci("This checkout lacks the commit of 0.2.0.")
+    [wheel] = cache.ensure(cache.entry("release", RELEASE), build).glob("*.whl")
+    return wheel
 
 
 def repository(folder, *, version, tag):
-    """Make a git repository of this checkout's package, under another version number."""
+    """Make a git repository of this checkout's package, with another version in its unit too."""
     ignored = shutil.ignore_patterns("__pycache__")
     shutil.copytree(image.CHECKOUT / "trtd", folder / "trtd", ignore=ignored)
     shutil.copy(image.CHECKOUT / "README.md", folder)
     project = replaced(_PYPROJECT.read_text(), r'^version = ".*"', f'version = "{version}"')
     (folder / "pyproject.toml").write_text(project)
+    unit = folder / "trtd/_files/units/trtd@.service"
+    unit.write_text(replaced(unit.read_text(), "^Description=", f"Description={version} "))
     commit(folder, tag)
 
 

@@ -15,7 +15,6 @@ from tests.ansible.site import NO_CACHE, TRITON, ManagedSite, exists, folders
 from tests.hosts import image, needs, waiting
 from tests.hosts.cluster import SHARE
 from tests.stand_ins import on_hosts
-from trtd._mesh import wire
 
 pytestmark = pytest.mark.hosts
 
@@ -97,7 +96,8 @@ def test_bare_hosts_serve_from_a_folder_of_wheels_with_one_fork(bare):
     for host in bare.hosts:
         assert host.run("stat", "--format=%U %a", "/etc/trtd/chat.key") == "trtd 600\n"
         assert host.property("trtd@chat", "UnitFileState") == "enabled"
-        assert host.run("trtctl", "files", "trtd@.service") in host.run("cat", UNIT)
+        unit = host.run("trtctl", "files", "trtd@.service", "--bin-dir=/usr/local/bin")
+        assert unit in host.run("cat", UNIT)
 
 
 def test_a_second_run_changes_nothing(site):
@@ -211,93 +211,47 @@ def test_a_new_key_needs_no_relaunch(site):
     assert site.members() == ["node1", "node2", "node3"]
 
 
-@contextlib.contextmanager
-def running_another_version(host, version, mesh):
-    """Let the host's member of `chat` run a copy of trtd with these version numbers."""
-    copy_trtd = f"""
-        mkdir /opt/{version}; cd /opt/{version}
-        cp -a "$(dirname "$(realpath /usr/local/bin/trtd)")"/../lib/python3*/site-packages/trtd* .
-        sed -i 's/^Version: .*/Version: {version}/' trtd-*.dist-info/METADATA
-        sed -i 's/^VERSION = [0-9]*/VERSION = {mesh}/' trtd/_mesh/wire.py
-    """
-    host.run("sh", "-ec", copy_trtd)
-    drop_in = "/run/systemd/system/trtd@chat.service.d/other.conf"
-    host.write(drop_in, f"[Service]\nEnvironment=PYTHONPATH=/opt/{version}\n")
-    host.run("sh", "-ec", "systemctl daemon-reload; systemctl restart --no-block trtd@chat")
-    try:
-        yield
-    finally:
-        host.run("rm", drop_in)
-        host.run("sh", "-ec", "systemctl daemon-reload; systemctl restart trtd@chat")
-
-
-@pytest.mark.parametrize(
-    ("version", "mesh", "cause", "words"),
-    [
-        ("7.1.0", wire.VERSION, "trtd-version-mismatch", "has trtd 7.1.0"),
-        ("7.2.0", wire.VERSION + 1, "mesh-version-mismatch", f"version {wire.VERSION + 1} of"),
-    ],
-)
-def test_members_of_different_versions_say_so(site, version, mesh, cause, words):
-    generations, odd = site.generations(), site.spare()
-
-    def said(host):
-        return [each for each in site.status(host=host)["findings"] if each["cause"] == cause]
-
-    head = site.host(site.status()["head"])
-    with running_another_version(odd, version, mesh):
-        [finding] = waiting.until(lambda: said(head), f"the head to say {cause}")
-        assert finding["where"] == odd.name
-        assert words in finding["message"]
-        waiting.until(lambda: said(odd), f"{odd.name} to say {cause}")
-    waiting.until(lambda: not said(head), "the finding to go")
-    assert site.generations() == generations
-
-
-def test_a_wheel_that_installs_but_does_not_serve_is_rolled_back(site):
+def test_a_wheel_that_fails_on_the_last_host_is_rolled_back_under_the_ranks(site):
     """The wheel has the number of the version that runs, and only its content tells it apart."""
-    files, envs, generations = site.files(), site.envs(), site.generations()
+    files, envs, head = site.files(), site.envs(), site.status()["head"]
+    failure = f"if __import__('socket').gethostname() == {head!r}: raise SystemExit('Broken.')\n"
     edits = {
-        "trtd/_runtime/rank_wrapper.py": (r"\A", "raise SystemExit('A broken release.')\n"),
+        "trtd/_daemon/run.py": (r"\A", failure),
         "trtd/_files/units/trtd@.service": ("^Description=", "Description=Broken "),
     }
     broken = sources.edited_wheel(site.wheel, site.scratch / "broken", edits)
+    spare = ("chat", site.spare().name)
+    before = site.daemons()[spare]
 
     with (
+        site.undisturbed(),
         changed(site.variables, trtd_source=str(broken)),
         changed(site.chat["spec"], stop_timeout=7),
     ):
         run = site.play("rollout.yml", status=FAILED)
 
-    assert run.says("does not serve, and was rolled back.")
-    assert run.says("trtd crashes again and again.")
+    assert run.says("does not take over, and was rolled back.")
+    assert run.says(f"[daemon-restart-failed] {head}: ")
+    assert run.says("Broken.")
     assert run.says("chat serves as it did before.")
-    assert all("Broken trtd" in host.journal("--unit=trtd@chat") for host in site.hosts)
+    assert site.daemons()[spare] != before
     assert (site.files(), site.envs()) == (files, envs)
     assert site.members() == ["node1", "node2", "node3"]
-    assert all(number > generations[name] for name, number in site.generations().items())
     assert site.play("rollout.yml", "--check").changed == 0
 
 
-def test_a_new_version_from_git_is_one_restart(site):
-    [old], generations, host = site.envs(), site.generations(), site.node3
-    sources.repository(site.cluster.share / "trtd.git", version=NEXT_VERSION, tag="next")
-    host.run("mkdir", "/opt/trtd/versions/unused")
-    host.run("install", "-D", "/bin/sleep", "/opt/trtd/versions/used/bin/trtd")
-    host.run("systemd-run", "--unit=used", "/opt/trtd/versions/used/bin/trtd", "infinity")
-    site.variables["trtd_source"] = f"git+file://{SHARE}/trtd.git@next"
-    site.variables["trtd_pip_args"] = ["--no-build-isolation"]  # the hosts reach no index
+def test_the_role_goes_back_to_0_2_0_and_leaves_it_with_one_load_each(site):
+    generations = site.generations()
+    with changed(site.variables, trtd_source=str(sources.released_wheel())):
+        run = site.play("rollout.yml")
+    assert run.says("This version cannot take over the ranks that run.")
+    assert "supervisor_pid" not in site.status()["members"][0]
+    assert site.generations() == {name: number + 1 for name, number in generations.items()}
 
     site.play("rollout.yml")
 
-    [new] = site.envs()
-    assert new != old
-    assert all(NEXT_VERSION in each.run("trtctl", "--version") for each in site.hosts)
-    assert site.generations() == {name: number + 1 for name, number in generations.items()}
-    assert site.status()["last_incident"] is None
-    kept = host.run("find", "/opt/trtd/versions", "-mindepth", "1", "-maxdepth", "1").split()
-    assert set(kept) == {old, new, "/opt/trtd/versions/used"}
-    host.run("systemctl", "stop", "used")
+    assert all(each["supervisor_pid"] for each in site.status()["members"])
+    assert site.generations() == {name: number + 2 for name, number in generations.items()}
 
 
 def test_stand_ins_for_vllm_and_trtllm_serve_are_added_under_the_unit(site):
@@ -314,6 +268,31 @@ def test_stand_ins_for_vllm_and_trtllm_serve_are_added_under_the_unit(site):
         status = site.status(server)
         assert (status["state"], status["generation"]) == ("serving", 1), status
         assert on_hosts.chat(site.cluster, status)
+
+
+def test_a_new_version_from_git_takes_over_the_ranks_of_every_server(site):
+    """It has another unit too. The environment of the supervisors and keepers must stay."""
+    [old], host = site.envs(), site.node3
+    repository = site.cluster.share / "trtd.git"
+    sources.repository(repository, version=NEXT_VERSION, tag="next")
+    host.run("mkdir", "/opt/trtd/versions/unused")
+    # As if a version had been in use since the one that the supervisors and keepers run.
+    host.run("cp", "--archive", "--link", old, "/opt/trtd/versions/previous")
+    previous = (f"/opt/trtd/versions/previous/bin/{each}" for each in ("trtd", "trtctl"))
+    host.run("ln", "-sf", *previous, "/usr/local/bin/")
+    site.variables["trtd_source"] = f"git+file://{SHARE}/trtd.git@next"
+    site.variables["trtd_pip_args"] = ["--no-build-isolation"]  # the hosts reach no index
+
+    with site.undisturbed():
+        site.play("rollout.yml")
+
+    [new] = site.envs()
+    assert new != old
+    for each in site.variables["trtd_deployments"]:
+        assert {one["version"] for one in site.status(each["name"])["members"]} == {NEXT_VERSION}
+    assert host.property("trtd@chat", "Description").startswith(NEXT_VERSION)
+    kept = host.run("find", "/opt/trtd/versions", "-mindepth", "1", "-maxdepth", "1").split()
+    assert set(kept) == {old, new, "/opt/trtd/versions/previous"}
 
 
 def test_uninstalling_keeps_specs_keys_and_state(site):

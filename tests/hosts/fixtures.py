@@ -40,7 +40,7 @@ def _booting(layers, owner):
     with contextlib.ExitStack() as stack:
         stack.callback(clusters.clear)
 
-        def boot(size, *, bare=False, **options):
+        def boot(size, *, bare=False, layers=layers, **options):
             cluster = stack.enter_context(Cluster(layers[:1] if bare else layers, size, **options))
             clusters.append(cluster)
             cluster.power_on()

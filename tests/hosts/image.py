@@ -82,8 +82,13 @@ def with_trtd(scratch):
     dist, layer = scratch / "dist", scratch / "layer"
     build = (sys.executable, "-m", "build", "--wheel", "--no-isolation")
     subprocess.run([*build, "--outdir", dist, CHECKOUT], check=True)
+    return with_wheel(*dist.glob("*.whl"), layer)
+
+
+def with_wheel(wheel, layer):
+    """Install a wheel of trtd that is alone in its folder, and return all layers."""
     below = [debian(), dependencies()]
-    _make_layer(layer, below, INSTALL_TRTD, wheels=wheels(), dist=dist)
+    _make_layer(layer, below, INSTALL_TRTD, wheels=wheels(), dist=wheel.parent)
     return [*below, layer]
 
 

@@ -1,6 +1,7 @@
 """Restarts the daemons of a deployment from the installed code, one by one, under their ranks."""
 
 import time
+import uuid
 from collections.abc import Callable
 from typing import Literal, TypeVar
 
@@ -83,15 +84,15 @@ class _Restart:
 
     def run(self) -> DaemonState:
         """Return the new daemon, once it and the head have heard from each other."""
-        old = self._state()
-        number = self._client.ask(protocol.RestartDaemon(), int, self._host)
-        while (new := self._once(self._state)).is_pending(number):
-            if new.supervisor_pid != old.supervisor_pid:
-                raise self._failure("Its supervisor has ended meanwhile.")
+        ticket = self._client.ask(protocol.RestartDaemon(uuid.uuid4().hex), str, self._host)
+        while (new := self._once(self._state)).upgrade and new.upgrade.state == "pending":
             self._pause()
-        if new.failure is not None:
+        if new.upgrade is None or new.upgrade.ticket != ticket:
+            raise self._failure("Something else has restarted this member meanwhile.")
+        if new.upgrade.state == "failed":
             raise self._failure(
-                f"The installed trtd does not take over, so {new.build} runs on. {new.failure}",
+                f"The installed trtd does not take over, so {new.build} runs on. "
+                f"{new.upgrade.reason}",
                 "Install a trtd that works, or the one that runs, and try again.",
             )
         self._once(lambda: self._require_heard(new.pid))
