@@ -17,7 +17,7 @@ useradd --create-home --password '*' deploy
 echo 'deploy ALL=(ALL) NOPASSWD: ALL' > /etc/sudoers.d/deploy
 echo 'Defaults umask=0077' >> /etc/sudoers.d/deploy
 install -D -m 644 /dev/stdin /home/deploy/.ssh/authorized_keys
-systemctl start ssh
+systemctl enable --now ssh
 """
 
 
@@ -41,7 +41,8 @@ class PlaybookRun:
 class Controller:
     """The machine that Ansible runs on, with an inventory of the cluster's hosts."""
 
-    def __init__(self, cluster, variables):
+    def __init__(self, cluster, members, variables):
+        self._members = [host.name for host in members]  # the group trtd
         self.variables = variables  # of the group trtd, as the next run will find them
         self.unreachable = set()  # names of hosts whose sshd is sought on a closed port
         self._cluster, self._home = cluster, cluster.sandbox.folder / "controller"
@@ -76,7 +77,8 @@ class Controller:
         hosts = {host.name: self._connection for host in self._cluster.hosts}
         hosts |= {name: self._connection | {"ansible_port": 23} for name in self.unreachable}
         inventory = self._home / "inventory.json"
-        inventory.write_text(json.dumps({"trtd": {"hosts": hosts, "vars": self.variables}}))
+        group = {"hosts": dict.fromkeys(self._members), "vars": self.variables}
+        inventory.write_text(json.dumps({"all": {"hosts": hosts}, "trtd": group}))
         program = Path(sys.executable).with_name("ansible-playbook")
         environment = {
             **shell.ENVIRONMENT,

@@ -1,4 +1,4 @@
-"""Three hosts that have Triton, Open MPI and two models, but no trtd, and their controller."""
+"""Three hosts that have Triton, Open MPI and two models, but no trtd, one for HAProxy."""
 
 import contextlib
 import json
@@ -35,8 +35,9 @@ class ManagedSite:
     """`chat` has two ranks and a spare. `side` has one rank, on a GPU of its own on node2."""
 
     def __init__(self, cluster, wheel):
-        self.cluster, self.hosts, self.wheel = cluster, cluster.hosts, wheel
-        self.node1, self.node2, self.node3 = cluster.hosts
+        self.cluster, self.wheel = cluster, wheel
+        *self.hosts, self.proxy = cluster.hosts
+        self.node1, self.node2, self.node3 = self.hosts
         self.scratch = cluster.sandbox.folder / "scratch"
         wheelhouse = shutil.copytree(sources.dependencies(), self.scratch / "a folder of wheels")
         shutil.copy(wheel, wheelhouse)
@@ -59,7 +60,7 @@ class ManagedSite:
             "trtd_wait_timeout": waiting.TIMEOUT,
             "trtd_deployments": [self.chat, self.side],
         }
-        self.controller = Controller(cluster, self.variables)
+        self.controller = Controller(cluster, self.hosts, self.variables)
         self.play = self.controller.play
 
     def host(self, name):

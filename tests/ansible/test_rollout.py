@@ -1,17 +1,20 @@
-"""The life of three hosts under the playbooks, in order. Each test leaves both models serving."""
+"""The life of three hosts under the playbooks, in order. Each test leaves `chat` serving."""
 
 import base64
 import contextlib
 import copy
 import importlib.util
+import json
 import os
 import re
+import shutil
 import signal
 
 import pytest
 
 from tests.ansible import sources
 from tests.ansible.site import NO_CACHE, TRITON, ManagedSite, exists, folders
+from tests.ansible.traffic import no_failed_request
 from tests.hosts import image, needs, waiting
 from tests.hosts.cluster import SHARE
 from tests.stand_ins import on_hosts
@@ -23,6 +26,8 @@ UNIT = "/etc/systemd/system/trtd@.service"
 NEXT_VERSION = "99.0.0"
 ODD_TEXT = "a \"b\" 'c' \\n \\ $1 $$ %i #d\té 🙂 [x] = y"
 LOUDLY = ("-vvv", "--diff")
+BOOT_ID = "/proc/sys/kernel/random/boot_id"
+COUNT_RANKS_AND_NOTE_THE_BOOT = f"(pgrep --count tritonserver; cat {BOOT_ID}) > /root/patched"
 PAUSING_TRTCTL = """#!/bin/sh
 case "$*" in *--dry-run*) exec /root/trtctl "$@" ;; esac
 touch /run/paused
@@ -34,7 +39,7 @@ while [ -e /run/paused ]; do sleep 0.1; done
 def bare(boot_for_module, layers):
     if not importlib.util.find_spec("ansible"):
         needs.skip_outside_ci("Ansible is not installed. It needs Python 3.11.")
-    cluster = boot_for_module(3, bare=True, read_only=folders())
+    cluster = boot_for_module(4, bare=True, read_only=folders())
     return ManagedSite(cluster, image.wheel_of(layers))
 
 
@@ -104,6 +109,13 @@ def test_a_second_run_changes_nothing(site):
     before = site.files(), site.daemons(), site.generations()
     assert site.play("rollout.yml").changed == 0
     assert (site.files(), site.daemons(), site.generations()) == before
+
+
+def test_no_host_is_patched_under_a_deployment_without_replicas(site):
+    generations = site.generations()
+    run = site.play("patch.yml", status=FAILED)
+    assert run.says("This host has ranks of chat, which has no `replicas`")
+    assert site.generations() == generations
 
 
 def test_a_deployment_is_not_changed_on_some_of_its_hosts(site):
@@ -242,7 +254,11 @@ def test_a_wheel_that_fails_on_the_last_host_is_rolled_back_under_the_ranks(site
 
 def test_the_role_goes_back_to_0_2_0_and_leaves_it_with_one_load_each(site):
     generations = site.generations()
-    with changed(site.variables, trtd_source=str(sources.released_wheel())):
+    with (
+        changed(site.variables, trtd_source=str(sources.released_wheel())),
+        changed(site.chat["spec"], drain_delay=None),  # 0.2.0 lacks that key
+        changed(site.side["spec"], drain_delay=None),
+    ):
         run = site.play("rollout.yml")
     assert run.says("This version cannot take over the ranks that run.")
     assert "supervisor_pid" not in site.status()["members"][0]
@@ -295,11 +311,51 @@ def test_a_new_version_from_git_takes_over_the_ranks_of_every_server(site):
     assert set(kept) == {old, new, "/opt/trtd/versions/previous"}
 
 
+def test_replicas_behind_haproxy_get_a_new_model_and_patched_hosts_with_no_failed_request(site):
+    """`chat` becomes two replicas of one rank, with one spare, and the other deployments go."""
+    for each in site.variables["trtd_deployments"][1:]:
+        each["hosts"] = []
+    one_rank = {"model_repository": site.side["spec"]["model_repository"]}
+    site.chat["spec"] |= one_rank | {"replicas": 2, "drain_delay": None}
+    site.chat["proxy"] = {"hosts": [site.proxy.name], "http": "0.0.0.0:80", "grpc": "0.0.0.0:81"}
+    site.play("rollout.yml")
+    assert site.node2.run("ls", "/etc/trtd").split() == ["chat.key", "chat.toml"]
+    [first] = {each["revision"] for each in site.status()["replicas"]}
+
+    slower = site.cluster.share / "slower"
+    shutil.copytree(site.cluster.share / "side/repository", slower)
+    with (slower / "tensorrt_llm/1/model.py").open("a") as model:
+        model.write("__import__('time').sleep(1)\n")
+    site.chat["spec"]["model_repository"] = f"{SHARE}/slower"
+    site.chat["proxy"]["grpc"] = "0.0.0.0:82"  # so that HAProxy is reloaded under the clients
+    patch = site.scratch / "patch.json"
+    patch.write_text(json.dumps([{"ansible.builtin.shell": COUNT_RANKS_AND_NOTE_THE_BOOT}]))
+    site.variables["trtd_patch_tasks"] = str(patch)
+
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(no_failed_request(site.cluster, {"http": site.proxy.name}))
+        site.play("rollout.yml")
+        assert "0.0.0.0:82" in site.proxy.listening()
+        [second] = {each["revision"] for each in site.status()["replicas"]}
+        assert second != first
+
+        for host in site.hosts:
+            stack.enter_context(host.able_to_reboot())
+        site.play("patch.yml")
+
+    status = site.status()
+    assert [each["state"] for each in status["replicas"]] == ["serving"] * 2
+    assert not {each["role"] for each in status["members"]} & {"drained", "absent"}
+    for host in site.hosts:
+        ranks, boot = host.run("cat", "/root/patched").split()
+        assert (ranks, boot in host.run("cat", BOOT_ID)) == ("0", False)
+
+
 def test_uninstalling_keeps_specs_keys_and_state(site):
     key = site.key(site.node1)
     assert all(exists(host, "/etc/needrestart/conf.d/trtd.conf") for host in site.hosts)
     assert site.play("uninstall.yml", "--check", "--limit=node2").changed > 0
-    assert site.generations()
+    assert site.status()["state"] == "serving"
 
     site.play("uninstall.yml")
 

@@ -34,7 +34,7 @@ class Site(Deployment):
     """node1 and node2 have the ranks, and node3 is drained."""
 
     def __init__(self, cluster, wheel):
-        super().__init__(cluster, ranks=2, name="old")
+        super().__init__(cluster, ranks=2, name="old", drain_delay=None)  # 0.2.0 lacks that key
         self.wheel, self.head = wheel, self.hosts[0]
 
     def build(self, version, edits=None):

@@ -188,7 +188,9 @@ def skip_unloading(hosts):
 
 
 def _toml(keys):
-    return "".join(f"{key} = {json.dumps(value)}\n" for key, value in keys.items())
+    return "".join(
+        f"{key} = {json.dumps(value)}\n" for key, value in keys.items() if value is not None
+    )
 
 
 def finish(commands):

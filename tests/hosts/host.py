@@ -1,8 +1,11 @@
 """A host with its own systemd, network, processes and disk."""
 
+import contextlib
 import dataclasses
 import re
 import subprocess
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 
@@ -73,6 +76,25 @@ class Host(Shell):
             self._namespace.close()
             self._started.close()
             self._namespace = self.init = None
+
+    @contextlib.contextmanager
+    def able_to_reboot(self):
+        """Power the host on again whenever it has shut down, since nspawn only exits."""
+
+        def watch():
+            while not done.wait(0.05):
+                if not psutil.pid_exists(self.init):
+                    self.power_off()
+                    self.power_on()
+
+        done = threading.Event()
+        with ThreadPoolExecutor(1) as pool:
+            watching = pool.submit(watch)
+            try:
+                yield
+            finally:
+                done.set()
+        watching.result()
 
     def write(self, path, text):
         self.run("install", "-D", "--mode=644", "/dev/stdin", path, stdin=text)
