@@ -243,7 +243,7 @@ def test_a_wheel_that_fails_on_the_last_host_is_rolled_back_under_the_ranks(site
         run = site.play("rollout.yml", status=FAILED)
 
     assert run.says("does not take over, and was rolled back.")
-    assert run.says(f"[daemon-restart-failed] {head}: ")
+    assert run.says(f"[upgrade-failed] {head}: ")
     assert run.says("Broken.")
     assert run.says("chat serves as it did before.")
     assert site.daemons()[spare] != before

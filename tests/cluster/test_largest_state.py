@@ -79,7 +79,7 @@ def test_every_command_works_and_the_model_serves_on(deploy, tiny):
         assert "Last lines" in run("incidents", "show", spec)
         listed = json.loads(run("quarantine", "list", spec, "--json"))["quarantine"]
         assert len(listed) == 2 * (MOST_GPUS - 1)
-        for command in ("status", "wait", "plan", "check", "reload", "retry"):
+        for command in ("status", "wait", "plan", "check", "reload", "retry", "restart-daemon"):
             run(command, spec)
         run("accept", spec, "--report", deployment.folder / "report.json")
         run("proxy-config", spec, "--http", ":8000")

@@ -175,7 +175,7 @@ def test_a_build_that_cannot_read_the_checkpoint_goes_back_and_versions_mix(site
         ("node1", "untouched", "7.1.0"),
     ]
     [failure] = report["findings"]
-    assert (failure["cause"], failure["where"]) == ("daemon-restart-failed", "node2")
+    assert (failure["cause"], failure["where"]) == ("upgrade-failed", "node2")
     assert "checkpoint" in failure["message"]
     assert site.of_members("version") == ["7.1.0", "7.1.0", "7.0.0"]
     assert site.of_members("pid")[0] == head_pid

@@ -64,9 +64,9 @@ def restart_daemons(
         if result == "untouched" and not failure:
             try:
                 restart = _Restart(daemon, member.host, deadline)
-                build = restart.run().build
-                say(f"{member.host} runs trtd {build}.")
-                result, version = "restarted", build.version
+                new = restart.run()
+                say(f"{member.host} runs trtd {new.build}.")
+                result, version = "restarted", new.version
                 restart.require_no_incident()
             except TrtdError as error:
                 result, failure = "failed", error.findings
@@ -144,7 +144,7 @@ class _Restart:
     def _failure(
         self, message: str, remedy: str = "See `trtctl status`, and that host's log."
     ) -> TrtdError:
-        return refusal(Cause.DAEMON_RESTART_FAILED, message, remedy, self._host)
+        return refusal(Cause.UPGRADE_FAILED, message, remedy, self._host)
 
 
 def _require_supervisors(daemon: Daemon, hosts: list[str]) -> None:

@@ -7,6 +7,10 @@ EXAMPLES = {
         # What the unit trtd@mixtral runs. trtctl does all else
         trtd run mixtral
     """,
+    "trtd identify": """
+        # Two hosts have the same code if this prints the same on both
+        trtd identify
+    """,
     "trtd job": """
         # The last line of the batch script, in short
         srun --ntasks-per-node=1 --no-kill trtd job ./mixtral.toml
@@ -159,6 +163,11 @@ EXAMPLES = {
     """,
     "trtctl restart": """
         trtctl restart mixtral --timeout 900
+    """,
+    "trtctl restart-daemon": """
+        # On any one host, once the new trtd is installed on all
+        sudo trtctl restart-daemon mixtral
+        trtctl restart-daemon --job 4410
     """,
     "trtctl rollback": """
         # The new revision serves, but its answers are worse

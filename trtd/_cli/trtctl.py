@@ -15,6 +15,7 @@ from trtd._cli import (
     plan,
     proxy_config,
     reload,
+    restart_daemons,
     setup,
     status,
 )
@@ -25,13 +26,8 @@ _COMMANDS = [
     *(check.check_command, plan.plan, accept.accept, demo.demo, demo.demo_model),
     *(status.status, status.wait, logs.logs, incidents.group, explain.explain),
     *(reload.reload, reload.rollback, operate.restart, operate.retry, operate.stop),
-    *(
-        operate.drain,
-        operate.resume,
-        operate.quarantine,
-        gateway.gateway,
-        proxy_config.proxy_config,
-    ),
+    *(operate.drain, operate.resume, operate.quarantine, gateway.gateway),
+    *(proxy_config.proxy_config, restart_daemons.restart_daemon),
 ]
 
 

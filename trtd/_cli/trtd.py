@@ -79,6 +79,15 @@ def job(spec: str) -> None:
     os._exit(status)
 
 
+@main.command()
+def identify() -> None:
+    """Print this trtd's version, and a digest of its code, as JSON."""
+    from trtd._cli import output
+    from trtd._host import builds
+
+    output.print_json(builds.running())
+
+
 def _do_without_rich() -> None:
     """Keep structlog from importing rich, which costs 50 ms and 4 MB for coloured tracebacks."""
     sys.modules["rich"] = None  # type: ignore[assignment]

@@ -18,7 +18,7 @@ from trtd._daemon.launch_check import LaunchCheck
 from trtd._daemon.reload import Reloader
 from trtd._daemon.shell import Shell
 from trtd._findings import TrtdError, refusal
-from trtd._host import folders
+from trtd._host import builds, folders
 from trtd._runtime import logs
 from trtd._runtime.launch import Launch
 from trtd._spec.secrets import read_env_file
@@ -98,6 +98,8 @@ class RequestHandlers:
             body = await self._tell(request, trusted)
         elif isinstance(request, protocol.Change):
             body = await self._change(request)
+        elif isinstance(request, protocol.RestartDaemon):
+            body = self._restart_daemon(request.ticket)
         elif isinstance(request, protocol.GetLog):
             body = await self._from_disk(lambda: in_thread(lambda: self._read_log(request)))
         elif isinstance(request, protocol.StartCollective):
@@ -129,6 +131,8 @@ class RequestHandlers:
                 return await shell.inventory()
             case protocol.CountDeployments():
                 return await in_thread(lambda: folders.count_members(shell.host))
+            case protocol.GetDaemon():
+                return self._daemon_state(await in_thread(builds.running))
             case protocol.HasRanks():
                 return shell.launch is not None
 
@@ -153,6 +157,22 @@ class RequestHandlers:
             case protocol.ClearQuarantine(ids):
                 shell.emit(events.QuarantineCleared(ids))
         return await shell.store.flush()
+
+    def _daemon_state(self, build: builds.Build) -> protocol.DaemonState:
+        return protocol.DaemonState(
+            pid=self._shell.node.config.pid,
+            version=build.version,
+            build=str(build),
+            upgrade=self._shell.supervisor.last_upgrade,
+        )
+
+    def _restart_daemon(self, ticket: str) -> str:
+        supervisor = self._shell.supervisor
+        last = supervisor.last_upgrade
+        if last and (last.state == "pending" or last.ticket == ticket):
+            return last.ticket
+        supervisor.upgrade(ticket)
+        return ticket
 
     def _of_ranks(self, request: protocol.OfRanks) -> object:
         match self._shell.launch, request:

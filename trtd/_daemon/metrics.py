@@ -12,6 +12,7 @@ from trtd._causes import Cause
 from trtd._core import incidents, view
 from trtd._core.incidents import Incident
 from trtd._daemon.shell import Shell
+from trtd._host import builds
 from trtd._planning.names import Generation
 
 Samples = Mapping[tuple[str, ...], float]
@@ -98,6 +99,10 @@ class Metrics(Collector):
         yield restarts
         member, launch = self._shell.node.member, self._shell.launch
         yield self._gauge("host", "This member's name.", {(self._shell.host,): 1}, "host")
+        version: Samples = {(builds.VERSION,): 1}
+        yield self._gauge("version_info", "The trtd that this daemon runs.", version, "version")
+        differs = any(each.cause == Cause.INSTALLED_TRTD_DIFFERS for each in member.warnings)
+        yield self._gauge("installed_differs", "1 if another is installed here.", {(): differs})
         seconds = launch.probe_latency if launch else None
         latency: Samples = {} if seconds is None else {(): seconds}
         yield self._gauge("probe_latency_seconds", "The last probe's time to its token.", latency)

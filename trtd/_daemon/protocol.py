@@ -58,6 +58,33 @@ class CountDeployments(msgspec.Struct, frozen=True, tag="count-deployments"):
     """Answered by how many deployments have a daemon on this host."""
 
 
+class GetDaemon(msgspec.Struct, frozen=True, tag="daemon"):
+    """Answered by a DaemonState."""
+
+
+class Upgrade(msgspec.Struct, frozen=True, kw_only=True):
+    """A request to run the installed code, and what has come of it."""
+
+    ticket: str
+    state: Literal["pending", "done", "failed"]
+    reason: str = ""  # of a failure
+
+
+class DaemonState(msgspec.Struct, frozen=True, kw_only=True):
+    """A member's daemon, and what has come of the last request to restart it."""
+
+    pid: int
+    version: str
+    build: str  # the version, with a digest of the code
+    upgrade: Upgrade | None = None
+
+
+class RestartDaemon(msgspec.Struct, frozen=True, tag="restart-daemon"):
+    """Has the installed code replace this daemon. Answered by the ticket to follow."""
+
+    ticket: str
+
+
 class GetLog(msgspec.Struct, frozen=True, kw_only=True, tag="log"):
     """Answered by the LogPart that starts at `offset`."""
 
@@ -175,7 +202,9 @@ class KillRank(msgspec.Struct, frozen=True, tag="kill-rank"):
 
 
 # For any local user.
-OpenRequest = GetStatus | GetIncidents | GetInventory | CanDoWithout | HasRanks | CountDeployments
+OpenRequest = (
+    GetDaemon | GetStatus | GetIncidents | GetInventory | CanDoWithout | HasRanks | CountDeployments
+)
 Change = Restart | Retry | SetDrained | ProposeDrain | ClearSetAside | ClearQuarantine
 OfReload = (
     StartReload
@@ -192,6 +221,7 @@ OfRanks = GetProbe | KillRank
 UserRequest = (
     OpenRequest
     | Change
+    | RestartDaemon
     | GetLog
     | StartCollective
     | GetCollective

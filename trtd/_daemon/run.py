@@ -19,7 +19,7 @@ from trtd._core import events
 from trtd._core.describe import outcome_sentence
 from trtd._core.messages import Outcome
 from trtd._core.view import View
-from trtd._daemon import log, records
+from trtd._daemon import installation_watch, log, records
 from trtd._daemon.control import ControlServer
 from trtd._daemon.handlers import RequestHandlers
 from trtd._daemon.http import HealthServer, verdicts
@@ -171,6 +171,8 @@ class _Daemon:
         await stack.enter_async_context(control)
         health = self._health = HealthServer(self._supervisor, tasks, metrics.text)
         tasks.supervise(lambda: health.serve(address, spec.ports.health, shell.warn))
+        if program := self._supervisor.program:
+            tasks.supervise(lambda: installation_watch.watch(Path(program), shell.warn))
         shell.observers += [
             metrics.observe,
             self._pass_on_verdicts,

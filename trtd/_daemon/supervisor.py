@@ -6,10 +6,10 @@ import os
 import socket
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Literal
 
 import msgspec
 
+from trtd._daemon.protocol import Upgrade
 from trtd._host import builds
 from trtd._supervisor import protocol
 
@@ -24,14 +24,6 @@ class DaemonEnd(msgspec.Struct, frozen=True, kw_only=True):
     how: str  # completes "The daemon ..."
     at: float  # by the wall clock
     silent_since: float  # its last ping, by the monotonic clock
-
-
-class Upgrade(msgspec.Struct, frozen=True, kw_only=True):
-    """A request to run the installed code, and what has come of it."""
-
-    ticket: str
-    state: Literal["pending", "done", "failed"]
-    reason: str = ""  # of a failure
 
 
 class _Welcome(msgspec.Struct, frozen=True, kw_only=True):
