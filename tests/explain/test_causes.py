@@ -262,6 +262,15 @@ def test_vllm_is_healthy_from_its_start_to_its_stop_and_hung_over_a_frozen_worke
     assert summary(captured("vllm-frozen-peer")) == [("warning", "inference-hang")]
 
 
+def test_a_headless_vllm_is_unfinished_only_until_it_has_its_weights():
+    log = captured("vllm-healthy-headless")
+    assert explained(log) == ()
+    loading = log[: log.rindex("\n", 0, log.index("Loading weights took"))]
+    assert summary(f"{loading}\nLoading safetensors checkpoint shards: 0%\n") == [
+        ("warning", "launch-unfinished")
+    ]
+
+
 def test_a_worker_of_vllms_that_has_logged_its_own_error_was_not_killed():
     *before, died = captured("vllm-killed-worker").splitlines(keepends=True)[:6]
     error = "(Worker_PP1 pid=347) ERROR 01-02 11:20:28 [x.py:1] ValueError: no such layer\n"

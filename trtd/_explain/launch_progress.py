@@ -79,6 +79,8 @@ _LAUNCH_ENDED = (
     *("exited with code", "]: stopping ", "generated text", "output [text"),
 )
 _TRITON_BEGINS = "pinned memory pool is created"
+# On a host other than its head, vLLM never says that it serves. Its weights are the last sure sign.
+_HEADLESS_BEGINS, _HEADLESS_LOADED = "headless multiproc executor", "loading weights took"
 
 
 class LaunchTracker:
@@ -86,7 +88,7 @@ class LaunchTracker:
 
     def __init__(self) -> None:
         self.stage: LaunchStage | None = None
-        self._has_ended = False
+        self._has_ended = self._is_headless = False
         self._last: Window | None = None
 
     def read(self, window: Window) -> None:
@@ -95,7 +97,9 @@ class LaunchTracker:
         lowered, start = window.lowered, 0
         if self._has_ended and _TRITON_BEGINS not in lowered:
             return
-        if (over := max(map(lowered.rfind, _LAUNCH_ENDED))) >= 0:
+        self._is_headless |= _HEADLESS_BEGINS in lowered
+        ends = (*_LAUNCH_ENDED, _HEADLESS_LOADED) if self._is_headless else _LAUNCH_ENDED
+        if (over := max(map(lowered.rfind, ends))) >= 0:
             start = lowered.find(_TRITON_BEGINS, over)
             if start < 0:
                 self.stage, self._has_ended = None, True
