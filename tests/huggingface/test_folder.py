@@ -204,3 +204,31 @@ def test_all_faults_come_at_once(model):
         *("model-file-missing", "tokenizer-load-failed"),
         *("model-cannot-be-split", "model-config-invalid"),
     }
+
+
+@pytest.mark.parametrize("name", ["config.json", SHARD, "tokenizer.json"])
+def test_a_snapshot_that_was_copied_without_its_blobs_is_named(model, name):
+    (model / name).unlink()
+    (model / name).symlink_to("../../blobs/4d7a")
+    (finding,) = refused(model).findings
+    assert (f"leads nowhere: {name!r}" in finding.message, "cp -rL" in finding.remedy) == (
+        True,
+        True,
+    )
+
+
+@pytest.mark.parametrize(
+    ("config", "file", "said"),
+    [
+        ({"is_encoder_decoder": True}, "README.md", "an encoder and a decoder"),
+        ({"architectures": ["LlamaForSequenceClassification"]}, "README.md", "Classification"),
+        ({}, "modules.json", "embedding model"),
+    ],
+)
+def test_a_model_that_continues_no_text_gets_a_warning(tmp_path, config, file, said):
+    model = write_model(tmp_path / "m", **config)
+    (model / file).write_text("[]")
+    (finding,) = read(model).findings
+    assert (finding.cause, finding.severity) == ("probe-unsupported", "warning")
+    assert said in finding.message
+    assert read(model, server_args=["--runner=generate"]).findings == ()

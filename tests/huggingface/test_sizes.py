@@ -12,6 +12,7 @@ from trtd._survey import offline_check
 
 MIXTRAL = {"num_local_experts": 8}
 SIX_HEADS = {"num_attention_heads": 6, "num_key_value_heads": 6, "intermediate_size": 6}
+GROUPED = SIX_HEADS | {"num_key_value_heads": None, "multi_query_group_num": 2}
 LATENT = {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "num_key_value_heads": 3}
 
 
@@ -22,6 +23,7 @@ LATENT = {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "num_key_value_heads": 3}
         ({}, (3, 1, 1), "32 attention heads", "error", "error"),
         ({"num_attention_heads": 48}, (12, 1, 1), "8 KV heads", "error", "error"),
         (LATENT, (8, 1, 1), "", None, None),
+        (GROUPED, (3, 1, 1), "2 KV heads", "error", "error"),
         (SIX_HEADS | {"intermediate_size": 8}, (3, 1, 1), "intermediate size", "error", None),
         (SIX_HEADS | {"vocab_size": 32000}, (3, 1, 1), "pads to 32000", "error", None),
         (SIX_HEADS | {"vocab_size": 130}, (3, 1, 1), "", None, None),

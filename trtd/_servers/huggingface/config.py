@@ -16,7 +16,10 @@ _NESTED = ("thinker_config", "text_config", "llm_config", "language_config")
 _SIZES = {
     "layers": ("num_hidden_layers", "n_layer", "n_layers", "num_layers"),
     "heads": ("num_attention_heads", "n_head", "n_heads"),
-    "kv_heads": ("n_head_kv", "num_kv_heads", "num_key_value_heads", "n_kv_heads"),
+    "kv_heads": (
+        *("n_head_kv", "num_kv_heads", "num_key_value_heads", "n_kv_heads"),
+        *("multi_query_group_num", "num_attention_groups"),
+    ),
     "hidden": ("hidden_size", "n_embd", "d_model", "dim"),
     "head_size": ("head_dim",),
     "intermediate": ("intermediate_size",),
@@ -53,6 +56,7 @@ class ModelConfig:
     longest: int = 0  # sequence, in tokens
     is_dense: bool = False  # it is known to have no experts
     has_full_attention: bool = True  # in every layer
+    is_encoder_decoder: bool = False
 
 
 def read(listed: Folder) -> ModelConfig:
@@ -84,6 +88,7 @@ def parse(document: Mapping[str, Any], path: Path) -> ModelConfig:
         dtype=next((each for each in dtypes if isinstance(each, str)), ""),
         is_dense=bool(sizes["layers"]) and not may_have_experts,
         has_full_attention=_has_full_attention(text),
+        is_encoder_decoder=document.get("is_encoder_decoder") is True,
         **sizes,
     )
 

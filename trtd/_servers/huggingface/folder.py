@@ -24,13 +24,20 @@ class Folder:
     path: Path
     files: Mapping[str, Path]  # by name. A broken link is no file
     unfinished: Mapping[str, Path]  # temporary files, by the name that each will get, if known
+    broken_links: tuple[Path, ...] = ()
 
     def lacks(self, cause: Cause, message: str, remedy: str) -> ConditionError:
-        """Return the error for a missing file, which says so if a copy is under way."""
+        """Return the error for a missing file, with any sign of why it is missing."""
         if self.unfinished:
             cause, remedy = Cause.MODEL_BEING_COPIED, "Wait for it to end, or start it again."
             temporary = min(self.unfinished.values()).relative_to(self.path)
             message += f" A copy is under way or was interrupted: there is {str(temporary)!r}."
+        elif self.broken_links:
+            message += f" There is a link that leads nowhere: {self.broken_links[0].name!r}."
+            remedy = (
+                "A snapshot in the hub's cache has only links to its ../../blobs. Copy it with "
+                "`cp -rL`, or mount the whole cache."
+            )
         return ConditionError(
             Finding(cause=cause, where=str(self.path), message=message, remedy=remedy)
         )
@@ -57,7 +64,8 @@ def listing(path: Path) -> Folder:
     temporary = filter(None, map(_UNFINISHED.fullmatch, found))
     unfinished = {each[1] or each[2]: found[each[0]] for each in temporary}
     unfinished |= {each.name: each for each in matches(path, _HF_DOWNLOAD)}
-    return Folder(path, found, unfinished)
+    broken = (each for each in entries if os.path.islink(each) and not os.path.exists(each))
+    return Folder(path, found, unfinished, tuple(broken))
 
 
 def without_config(folder: Folder) -> TrtdError:

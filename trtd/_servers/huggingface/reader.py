@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from trtd._findings import ConditionError, TrtdError
-from trtd._servers.huggingface import config, folder, names, splitting, tokenizer, weights
+from trtd._servers.huggingface import config, folder, names, purpose, splitting, tokenizer, weights
 from trtd._servers.huggingface.config import ModelConfig
 from trtd._servers.huggingface.folder import Folder
 from trtd._servers.huggingface.settings import Settings
@@ -49,6 +49,7 @@ def read_config(
     """Read config.json, and check the spec's sizes against it."""
     with collector.catching():
         sizes = config.read(listed)
+        collector.add(purpose.review(listed, sizes, settings))
         collector.add(splitting.review(sizes, settings))
         return sizes
     return None
