@@ -20,6 +20,7 @@ ORDER = [
 BEHIND_AN_INTERFACE = {
     "trtd._servers.triton": (
         "trtd._servers.registry",
+        "trtd._gateway.triton",  # is a client of Triton
         "trtd._api.init",  # drafts a spec for a Triton repository
         "trtd._demo",  # serves one
     ),

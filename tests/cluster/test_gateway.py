@@ -2,7 +2,9 @@
 
 import contextlib
 import json
+import re
 import shutil
+import urllib.request
 from pathlib import Path
 
 import huggingface_hub
@@ -100,15 +102,23 @@ def test_smollm2_chats_as_it_does_in_transformers(deploy, smollm2, tmp_path):
         assert streamed(client, messages=goes_on, max_tokens=MAX_TOKENS) == expected
 
 
-def test_settings_arrive_and_the_gateway_follows_the_head(deploy, tmp_path):
+def active_requests(status):
+    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    with direct.open(f"http://{status['endpoints']['metrics']}/metrics") as page:
+        return int(re.search(rb'request_type="active".*} (\d+)', page.read())[1])
+
+
+def test_settings_arrive_a_stream_is_cancelled_and_the_gateway_follows_the_head(deploy, tmp_path):
     deployment = deploy(ranks=1, spares=1, name="chat")
     add_echo(deployment.repository)
+    brake = faults.Switch(deployment, "brake")
+    faults.plant_brake(deployment, switch=brake.path, record=tmp_path / "record")
     first = deployment.start().serving()
     options = ("--tokenizer", tokenizer_folder(tmp_path / "chat"))
     answer = deployment.ask(first, PROMPT)
 
     with gateway(
-        "--triton", first["endpoints"]["http"], "--triton-model", "echo", *options
+        "--triton", first["endpoints"]["grpc"], "--triton-model", "echo", *options
     ) as client:
         same = {"temperature": 1, "top_p": 0.5, "presence_penalty": -1, "max_tokens": 999}
         extra = {"top_k": 3, "repetition_penalty": 1.25}
@@ -120,6 +130,12 @@ def test_settings_arrive_and_the_gateway_follows_the_head(deploy, tmp_path):
 
     with gateway(deployment.spec, *options, env=deployment.env) as client:
         assert streamed(client, max_tokens=16) == (answer, "length", len(PROMPT), 16)
+        brake.on()  # so that an answer of 8000 tokens would outlast the test
+        with stream(client, max_tokens=8000):
+            waiting.until(lambda: active_requests(first), "the request to show")
+        waiting.until(lambda: not active_requests(first), "Triton to drop the request")
+        brake.off()
+
         chunks = stream(client, max_tokens=8000)
         deployment.daemons[first["head"]].kill()
         with pytest.raises(openai.APIError, match="broken off"):

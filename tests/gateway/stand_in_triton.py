@@ -1,29 +1,48 @@
-"""A stand-in for Triton's config and generate routes, before models with NVIDIA's inputs.
-
-As in Triton, the first response fixes the status, and a list for no input is refused.
-"""
+"""A stand-in for Triton's gRPC service, before models with NVIDIA's inputs."""
 
 import contextlib
-import json
 import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from concurrent import futures
+
+import grpc
+import numpy as np
+from tritonclient import utils
+from tritonclient.grpc import model_config_pb2, service_pb2, service_pb2_grpc
 
 from tests.hosts import waiting
 
 HOLD = object()  # among the responses: wait for `go_on`
-AWAIT_CLOSE = object()  # wait until the client closes the connection
-BREAK = object()  # close it with no last chunk, as a killed server does
+AWAIT_CLOSE = object()  # wait until the client cancels the call
+BREAK = (grpc.StatusCode.UNAVAILABLE, "Socket closed")  # as from a killed server
 
 _SAMPLING = ("temperature", "top_k", "top_p", "presence_penalty", "frequency_penalty")
+_TYPES = {  # by a part of the input's name. With FP64, each number arrives as it was
+    "STRING": ("text", "words", "stop"),
+    "BOOL": ("stream", "exclude", "return"),
+    "UINT64": ("seed",),
+    "INT32": ("tokens", "_id", "top_k"),
+    "FP64": ("",),
+}
 
 
 def config(name, required, optional, *, decoupled=True, **parameters):
-    return {
-        "name": name,
-        "input": [{"name": each, "optional": each in optional} for each in (*required, *optional)],
-        "model_transaction_policy": {"decoupled": decoupled},
-        "parameters": {key: {"string_value": value} for key, value in parameters.items()},
-    }
+    def described(each):
+        kind = next(kind for kind, parts in _TYPES.items() if any(p in each for p in parts))
+        dims = [-1 if "words" in each else 1]
+        return {
+            "name": each,
+            "optional": each in optional,
+            "data_type": f"TYPE_{kind}",
+            "dims": dims,
+        }
+
+    return model_config_pb2.ModelConfig(
+        name=name,
+        max_batch_size=8,
+        input=[described(each) for each in (*required, *optional)],
+        model_transaction_policy={"decoupled": decoupled},
+        parameters={key: {"string_value": value} for key, value in parameters.items()},
+    )
 
 
 def ensemble(name="ensemble", **settings):
@@ -42,80 +61,69 @@ def llm_api():
     return config("tensorrt_llm", ("text_input",), optional)
 
 
-class StandInTriton(ThreadingHTTPServer):
-    def __init__(self):
-        super().__init__(("127.0.0.1", 0), _Handler)
-        self.endpoint = f"127.0.0.1:{self.server_port}"
-        self.serve(ensemble())
+class StandInTriton(service_pb2_grpc.GRPCInferenceServiceServicer):
+    endpoint = None
 
     def serve(self, *configs, says=("One", " two")):
-        """`says` has texts, whole responses and the steps above."""
-        self.configs = {each["name"]: each for each in configs}
+        """`says` has texts, outputs by name, the steps above, and errors: a status with words."""
+        self.configs = {each.name: each for each in configs}
         self.says, self.asked = says, []
         self.go_on, self.was_closed = threading.Event(), threading.Event()
+
+    def ModelConfig(self, request, context):  # noqa: N802
+        if request.name not in self.configs:
+            context.abort(grpc.StatusCode.NOT_FOUND, f"Request for unknown model: {request.name}")
+        return service_pb2.ModelConfigResponse(config=self.configs[request.name])
+
+    def ModelStreamInfer(self, requests, context):  # noqa: N802
+        (request,), says = requests, self.says
+        values = dict(map(_value, request.inputs, request.raw_input_contents))
+        self.asked.append((request.model_name, values))
+        is_stream = values.get("stream") or values.get("streaming")
+        if not is_stream and all(isinstance(each, str) for each in says):
+            says = ["".join(says)]
+        for each in says:
+            if each is HOLD:
+                self.go_on.wait(waiting.TIMEOUT)
+            elif each is AWAIT_CLOSE:
+                waiting.until(lambda: not context.is_active(), "the client to cancel")
+                self.was_closed.set()
+            elif isinstance(each, tuple) and each[0] is None:  # as before 24.08
+                yield service_pb2.ModelStreamInferResponse(error_message=each[1])
+            elif isinstance(each, tuple):
+                context.abort(*each)
+            else:
+                yield _response({"text_output": each} if isinstance(each, str) else each)
 
 
 @contextlib.contextmanager
 def running():
-    with StandInTriton() as server:
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-        try:
-            yield server
-        finally:
-            server.go_on.set()
-            server.shutdown()
+    triton, server = StandInTriton(), grpc.server(futures.ThreadPoolExecutor(4))
+    service_pb2_grpc.add_GRPCInferenceServiceServicer_to_server(triton, server)
+    triton.endpoint = f"127.0.0.1:{server.add_insecure_port('127.0.0.1:0')}"
+    triton.serve(ensemble())
+    server.start()
+    try:
+        yield triton
+    finally:
+        triton.go_on.set()
+        server.stop(None).wait()
 
 
-class _Handler(BaseHTTPRequestHandler):
-    protocol_version = "HTTP/1.1"
-    disable_nagle_algorithm = True
+def _value(tensor, data):
+    """The input's name, and its one value, or its list of words."""
+    if tensor.datatype == "BYTES":
+        values = [each.decode() for each in utils.deserialize_bytes_tensor(data)]
+    else:
+        values = np.frombuffer(data, utils.triton_to_np_dtype(tensor.datatype)).tolist()
+    assert list(tensor.shape) == [1, len(values)]
+    return tensor.name, values if "words" in tensor.name else values[0]
 
-    def log_message(self, *_):
-        pass
 
-    def do_GET(self):
-        found = self.server.configs.get(self.path.split("/")[3])
-        self._reply([found or {"error": "Request for unknown model"}], as_events=False)
-
-    def do_POST(self):
-        *_, model, route = self.path.split("/")
-        body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-        self.server.asked.append((f"{model}/{route}", body))
-        inputs = {each["name"] for each in self.server.configs[model]["input"]}
-        says = self.server.says
-        if any(isinstance(body[name], list) for name in body.keys() - inputs):
-            says = [{"error": "A parameter has an invalid type."}]
-        elif route == "generate" and all(isinstance(each, str) for each in says):
-            says = ["".join(says)]
-        responses = [{"text_output": each} if isinstance(each, str) else each for each in says]
-        self._reply(responses, as_events=route == "generate_stream")
-
-    def _reply(self, responses, *, as_events):
-        server, has_begun, self.close_connection = self.server, False, True
-        for each in responses:
-            if each is HOLD:
-                server.go_on.wait(waiting.TIMEOUT)
-            elif each is BREAK:
-                return
-            elif each is AWAIT_CLOSE:
-                with contextlib.suppress(ConnectionError):
-                    self.rfile.read()
-                server.was_closed.set()
-                return
-            else:
-                if not has_begun:
-                    self._begin(400 if "error" in each else 200, as_events=as_events)
-                    has_begun = True
-                self._chunk(f"data: {json.dumps(each)}\n\n" if as_events else json.dumps(each))
-        self._chunk("")
-
-    def _begin(self, status, *, as_events):
-        self.send_response(status)
-        kind = "text/event-stream; charset=utf-8" if as_events else "application/json"
-        self.send_header("Content-Type", kind)
-        self.send_header("Transfer-Encoding", "chunked")
-        self.end_headers()
-
-    def _chunk(self, text):
-        with contextlib.suppress(ConnectionError):
-            self.wfile.write(f"{len(text):x}\r\n{text}\r\n".encode())
+def _response(texts):
+    arrays = (np.array([each.encode()], object) for each in texts.values())
+    answer = service_pb2.ModelInferResponse(
+        outputs=[{"name": name, "datatype": "BYTES", "shape": [1]} for name in texts],
+        raw_output_contents=[utils.serialize_byte_tensor(each).item() for each in arrays],
+    )
+    return service_pb2.ModelStreamInferResponse(infer_response=answer)

@@ -6,6 +6,7 @@ import socket
 
 import openai
 import pytest
+from grpc import StatusCode
 
 from tests.gateway import stand_in_triton
 from tests.gateway.stand_in_triton import AWAIT_CLOSE, BREAK, HOLD, ensemble, llm_api
@@ -54,11 +55,11 @@ def test_the_model_is_listed_while_triton_has_it(client, triton):
         client.models.list()
 
 
-@pytest.mark.parametrize(("ask", "route"), [(whole, "generate"), (streamed, "generate_stream")])
-def test_a_chat_goes_to_the_ensemble_in_its_template(client, triton, ask, route):
+@either_way
+def test_a_chat_goes_to_the_ensemble_in_its_template(client, triton, ask):
     assert ask(client) == ("One two", "stop", ASKED, 7)
     inputs = {"text_input": PROMPT, "max_tokens": 50, "stream": ask is streamed, "end_id": END_ID}
-    assert triton.asked == [(f"ensemble/{route}", {**inputs, "exclude_input_in_output": True})]
+    assert triton.asked == [("ensemble", {**inputs, "exclude_input_in_output": True})]
 
 
 def test_the_start_token_stays_if_preprocessing_adds_none(client, triton):
@@ -118,7 +119,15 @@ def test_a_setting_that_the_model_lacks_is_refused_unless_it_changes_nothing(cli
         whole(client, temperature=0.7)
     whole(client, temperature=0, top_p=1, presence_penalty=0, seed=1, n=1, user="me")
     inputs = {"text_input": PROMPT, "max_tokens": 50, "stream": False}
-    assert triton.asked == [("ensemble/generate", {**inputs, "bad_words": "", "stop_words": ""})]
+    assert triton.asked == [("ensemble", {**inputs, "bad_words": [""], "stop_words": [""]})]
+
+
+def test_a_setting_that_is_too_large_for_its_input_is_refused(client, triton):
+    model = ensemble()
+    model.input[-1].data_type = model.input[1].data_type  # the seed's becomes that of max_tokens
+    triton.serve(model)
+    with pytest.raises(openai.BadRequestError, match="does not fit the type"):
+        whole(client, temperature=1, seed=-1)
 
 
 def test_a_repeated_prompt_is_left_out(client, triton):
@@ -152,14 +161,14 @@ def test_a_model_that_cannot_stream_gives_one_chunk(client, triton):
     assert [each.choices[0].delta.content for each in stream(client)] == ["One two", None]
 
 
-def test_text_is_sent_as_it_comes_and_a_client_that_leaves_closes_the_request(client, triton):
+def test_text_is_sent_as_it_comes_and_a_client_that_leaves_cancels_the_request(client, triton):
     triton.serve(ensemble(), says=["One", AWAIT_CLOSE])
     with stream(client) as chunks:
         assert next(chunks).choices[0].delta.content == "One"
     assert triton.was_closed.wait(waiting.TIMEOUT)
 
 
-def test_a_client_that_leaves_before_any_text_closes_the_request(client, triton):
+def test_a_client_that_leaves_before_any_text_cancels_the_request(client, triton):
     triton.serve(ensemble(), says=[AWAIT_CLOSE])
     connection = http.client.HTTPConnection(client.base_url.host, client.base_url.port)
     connection.request(
@@ -171,16 +180,26 @@ def test_a_client_that_leaves_before_any_text_closes_the_request(client, triton)
 
 
 @either_way
-def test_tritons_refusal_keeps_its_status_and_its_words(client, triton, ask):
-    triton.serve(ensemble(), says=[{"error": "The prompt is too long."}])
-    with pytest.raises(openai.BadRequestError, match="The prompt is too long"):
+@pytest.mark.parametrize(
+    ("code", "status"),
+    [
+        (StatusCode.INVALID_ARGUMENT, 400),
+        (StatusCode.INTERNAL, 500),
+        (StatusCode.UNAVAILABLE, 503),
+        (None, 400),
+    ],
+)
+def test_tritons_refusal_keeps_its_status_and_its_words(client, triton, ask, code, status):
+    triton.serve(ensemble(), says=[(code, "It cannot be done.")])
+    with pytest.raises(openai.APIStatusError, match="It cannot be done") as raised:
         ask(client)
+    assert raised.value.status_code == status
 
 
 @pytest.mark.parametrize(
     ("step", "words"),
     [
-        ({"error": "No memory."}, "No memory"),
+        ((StatusCode.INTERNAL, "No memory."), "No memory"),
         (BREAK, "broken off"),
         ({}, "not that of a text model"),
     ],
@@ -247,7 +266,7 @@ def test_a_signal_lets_a_stream_finish(triton, tmp_path):
         triton.go_on.set()
         assert [each.choices[0].delta.content for each in chunks] == ["One", " two", None]
         client.process.wait(waiting.TIMEOUT)
-    assert triton.asked[0][0] == "mine/generate_stream"
+    assert triton.asked[0][0] == "mine"
 
 
 def is_closed(port):

@@ -29,7 +29,7 @@ def test_a_new_generation_ends_the_requests_to_a_silent_head(says):
         with pytest.raises(ApiError, match="not been launched"):
             _ = head.triton
         await head.look()
-        outputs = head.triton.generate("ensemble", {}, stream=True)
+        outputs = head.triton.generate(await head.triton.text_model(None), {})
         assert [(await anext(outputs)).text_output for _ in says] == says
         in_flight = asyncio.ensure_future(anext(outputs))
         await asyncio.to_thread(waiting.until, lambda: old.asked, "the request")
@@ -67,8 +67,8 @@ def attempt(tmp_path):
     [
         (["./absent.toml"], 1, "[no-daemon]"),
         (["chat", "--triton", "127.0.0.1:1"], 2, "either SPEC or --triton"),
-        (["--triton", "http://127.0.0.1:1"], 2, "as in gpu01:8000"),
-        (["--listen", "127.0.0.1:65536"], 2, "as in gpu01:8000"),
+        (["--triton", "http://127.0.0.1:1"], 2, "as in gpu01:8001"),
+        (["--listen", "127.0.0.1:65536"], 2, "as in gpu01:8001"),
     ],
 )
 def test_wrong_arguments(attempt, words, code, said):

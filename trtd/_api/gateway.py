@@ -29,7 +29,7 @@ class _DaemonLocator:
         if url := status.endpoints.url:
             message = f"The server of {self.deployment} has the OpenAI API itself."
             raise refusal(Cause.GATEWAY_NOT_NEEDED, message, f"Give clients {url}.")
-        return (status.endpoints.http, status.generation) if status.endpoints.http else None
+        return (status.endpoints.grpc, status.generation) if status.endpoints.grpc else None
 
 
 def serve(

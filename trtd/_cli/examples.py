@@ -89,7 +89,7 @@ EXAMPLES = {
         # On any host of the deployment, for clients on other machines too
         trtctl gateway mixtral --tokenizer /models/mixtral-hf --listen 0.0.0.0:9000
         # Beside HAProxy
-        trtctl gateway --triton 127.0.0.1:8000 --tokenizer /models/mixtral-hf
+        trtctl gateway --triton 127.0.0.1:8001 --tokenizer /models/mixtral-hf
     """,
     "trtctl incidents": """
         trtctl incidents

@@ -14,7 +14,7 @@ def _endpoint(_: click.Context, __: click.Parameter, text: str | None) -> tuple[
     if text is None:
         return None
     if not (match := _ENDPOINT.fullmatch(text)) or int(match[2]) >= 1 << 16:
-        raise click.BadParameter("Give a host or an IPv4 address with a port, as in gpu01:8000.")
+        raise click.BadParameter("Give a host or an IPv4 address with a port, as in gpu01:8001.")
     return match[1], int(match[2])
 
 
@@ -38,7 +38,7 @@ def _endpoint(_: click.Context, __: click.Parameter, text: str | None) -> tuple[
     "--triton",
     callback=_endpoint,
     metavar="HOST:PORT",
-    help="Triton's HTTP port or a load balancer's, in place of SPEC.",
+    help="Triton's gRPC port or a load balancer's, in place of SPEC.",
 )
 @click.option(
     "--model-name",

@@ -46,7 +46,7 @@ class Completion:
         body = await self._request(model, prompt, stream=stream)
         answer = Answer([*chat.stop_words, *tokenizer.ends], accumulates=model.accumulates)
         reason = None
-        async with contextlib.aclosing(self._outputs(model, body, stream=stream)) as outputs:
+        async with contextlib.aclosing(self._outputs(model, body)) as outputs:
             async for output in outputs:
                 text, reason = output.text_output, output.finish_reason
                 if may_echo:
@@ -76,13 +76,13 @@ class Completion:
         return inputs.request(model, values)
 
     async def _outputs(
-        self, model: inputs.ModelConfig, body: dict[str, Any], *, stream: bool
+        self, model: inputs.ModelConfig, body: dict[str, Any]
     ) -> AsyncGenerator[Output]:
         """A model that refuses stop words is asked again without. They only save it work."""
         has_begun = False
         while True:
             try:
-                asked = self._triton.generate(model.name, body, stream=stream)
+                asked = self._triton.generate(model, body)
                 async with contextlib.aclosing(asked) as outputs:
                     async for output in outputs:
                         has_begun = True

@@ -10,7 +10,7 @@ from trtd._findings import TrtdError
 from trtd._gateway.chat import ApiError
 from trtd._gateway.triton import Triton
 
-# Returns Triton's HTTP endpoint and the generation, or None between generations. It may block.
+# Returns Triton's gRPC endpoint and the generation, or None between generations. It may block.
 Locate = Callable[[], tuple[str, int] | None]
 _INTERVAL = 0.25
 

@@ -7,6 +7,7 @@ from typing import Any
 import msgspec
 
 from trtd._gateway.chat import ApiError, Chat
+from trtd._planning.model_facts import Tensor
 
 STOP_WORDS = "stop_words"
 # Each value goes to the first of these inputs that the model has. The LLM API model's input for
@@ -41,6 +42,8 @@ _NEUTRAL = {
 class _Input(msgspec.Struct):
     name: str
     optional: bool = False
+    data_type: str = ""
+    dims: list[int] = []
 
 
 class _Policy(msgspec.Struct):
@@ -51,6 +54,7 @@ class ModelConfig(msgspec.Struct, kw_only=True):
     """What Triton says of a loaded model."""
 
     name: str
+    max_batch_size: int = 0
     input: list[_Input] = []
     parameters: dict[str, dict[str, str]] = {}
     model_transaction_policy: _Policy = msgspec.field(default_factory=_Policy)
@@ -109,10 +113,27 @@ def sampling(chat: Chat, model: ModelConfig, random_seed: int) -> dict[str, floa
 
 
 def request(model: ModelConfig, values: Mapping[str, object]) -> dict[str, Any]:
-    """Return the body for Triton's generate routes, with those values that the model takes."""
+    """Return those values that the model takes, by the names of its inputs."""
     required = {each.name for each in model.input if not each.optional}
     body: dict[str, Any] = dict.fromkeys(required & {"bad_words", STOP_WORDS}, "")
     for key, value in {**values, "exclude_prompt": True, "finish_reason": True}.items():
         if (name := model.input_for(key)) and value not in (None, []):
             body[name] = value
     return body
+
+
+def tensors(model: ModelConfig, values: Mapping[str, Any]) -> tuple[Tensor, ...]:
+    """Return each value, or list of them, as a batch of one in its input's type."""
+
+    def tensor(described: _Input) -> Tensor:
+        value = values[described.name]
+        listed = tuple(value) if isinstance(value, list) else (value,)
+        dimensions = len(described.dims) + (model.max_batch_size > 0)
+        return Tensor(
+            name=described.name,
+            datatype=described.data_type.removeprefix("TYPE_").replace("STRING", "BYTES"),
+            shape=(*[1] * (dimensions - 1), len(listed)),
+            values=listed,
+        )
+
+    return tuple(tensor(each) for each in model.input if each.name in values)

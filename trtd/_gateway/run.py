@@ -39,7 +39,7 @@ async def serve(
     await head.look()
     runner = web.AppRunner(
         routes.application(settings, head),
-        handler_cancellation=True,  # when a client leaves, its connection to Triton closes
+        handler_cancellation=True,  # when a client leaves, its request to Triton is cancelled
         shutdown_timeout=_DRAIN_SECONDS / 2,  # aiohttp waits twice
         access_log=None,
     )

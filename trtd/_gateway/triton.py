@@ -1,25 +1,50 @@
-"""Speaks to Triton's HTTP port, directly: through no proxy, and following no redirect."""
+"""Speaks to Triton's gRPC port, through no proxy.
+
+Over HTTP, Triton goes on generating for a client that has left. A gRPC call can be cancelled.
+"""
 
 import asyncio
 import contextlib
-import json
-from collections.abc import AsyncGenerator, AsyncIterator, Iterator, Mapping
+import struct
+from collections.abc import AsyncGenerator, AsyncIterator, Mapping
+from dataclasses import dataclass
 from http import HTTPStatus
 from typing import Any
-from urllib.parse import quote
 
-import aiohttp
+import grpc
 import msgspec
+from google.protobuf import json_format
 
+from trtd._gateway import inputs
 from trtd._gateway.chat import ApiError
 from trtd._gateway.inputs import ModelConfig
+from trtd._planning.model_facts import Probe
+from trtd._servers.triton.health import prober
+from trtd._servers.triton.repository import schema
 
 _USUAL_MODELS = ("ensemble", "tensorrt_llm_bls", "tensorrt_llm")
-_CONFIG_TIMEOUT = aiohttp.ClientTimeout(total=10)
-_ANSWER_TIMEOUT = aiohttp.ClientTimeout(sock_connect=10)  # a request may wait in a long queue
+_SERVICE = schema.service()
+_METHODS = "/inference.GRPCInferenceService"
+_CHANNEL = [
+    ("grpc.enable_http_proxy", 0),
+    ("grpc.use_local_subchannel_pool", 1),
+    ("grpc.max_receive_message_length", -1),
+]
+_CONFIG_TIMEOUT = 10
+_WITH_STATUS = (("triton_grpc_error", "true"),)  # or a stream's error has only its words
+_UNKNOWN_MODEL = "Request for unknown model"
+_STATUSES = {
+    grpc.StatusCode.INVALID_ARGUMENT: HTTPStatus.BAD_REQUEST,
+    grpc.StatusCode.NOT_FOUND: HTTPStatus.NOT_FOUND,
+    grpc.StatusCode.INTERNAL: HTTPStatus.INTERNAL_SERVER_ERROR,
+    grpc.StatusCode.UNKNOWN: HTTPStatus.INTERNAL_SERVER_ERROR,
+    grpc.StatusCode.UNIMPLEMENTED: HTTPStatus.NOT_IMPLEMENTED,
+}
+_LENGTH_BYTES = 4  # before each text of a tensor
 
 
-class Output(msgspec.Struct):
+@dataclass(frozen=True)
+class Output:
     """One response of a model. Only the LLM API model gives a reason."""
 
     text_output: str
@@ -31,17 +56,13 @@ class Triton:
 
     def __init__(self, endpoint: str) -> None:
         self._endpoint = endpoint
-        self._open: set[aiohttp.ClientResponse] = set()
-        # An idle connection would delay Triton's exit, and Triton has its own queue.
-        self._session = aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(limit=0, force_close=True), trust_env=False
-        )
+        self._open: set[grpc.aio.Channel] = set()
+        self._is_closed = False
 
     async def close(self) -> None:
         """End the requests in flight, each with an error."""
-        for response in self._open:
-            response.content.set_exception(aiohttp.ServerDisconnectedError())
-        await self._session.close()
+        self._is_closed = True
+        await asyncio.gather(*(each.close() for each in self._open))
 
     async def text_model(self, name: str | None) -> ModelConfig:
         """Return the model of that name, or the usual one. A reload may change it at any time."""
@@ -56,81 +77,86 @@ class Triton:
         raise ApiError(HTTPStatus.BAD_GATEWAY, message)
 
     async def config(self, model: str) -> ModelConfig | None:
-        async with self._ask("GET", model, "config", _CONFIG_TIMEOUT) as response:
-            body = await response.read()
-        if response.status in (HTTPStatus.BAD_REQUEST, HTTPStatus.NOT_FOUND):
-            return None
-        with self._understanding():
-            return msgspec.convert(self._object(response.status, body), ModelConfig)
+        request = _SERVICE.ModelConfigRequest(name=model).SerializeToString()
+        async with self._channel() as channel:
+            ask = channel.unary_unary(f"{_METHODS}/ModelConfig")
+            try:
+                answer = await ask(request, timeout=_CONFIG_TIMEOUT)
+            except grpc.RpcError as error:
+                if _UNKNOWN_MODEL in (error.details() or ""):
+                    return None
+                raise self._failure(error, has_begun=False) from error
+        config = _SERVICE.ModelConfigResponse.FromString(answer).config
+        fields = json_format.MessageToDict(config, preserving_proto_field_name=True)
+        return msgspec.convert(fields, ModelConfig, strict=False)  # that has dims as texts
 
     async def generate(
-        self, model: str, inputs: Mapping[str, Any], *, stream: bool
+        self, model: ModelConfig, values: Mapping[str, Any]
     ) -> AsyncGenerator[Output]:
-        """Yield the responses. Closing this closes the connection."""
-        route = "generate_stream" if stream else "generate"
-        async with self._ask("POST", model, route, _ANSWER_TIMEOUT, inputs) as response:
-            async for body in _bodies(response):
-                with self._understanding():
-                    output = msgspec.convert(self._object(response.status, body), Output)
-                yield output
+        """Yield the responses. Closing this cancels the request."""
+        request, has_begun = _request(model, values), False
+        async with self._channel() as channel:
+            ask = channel.unary_stream(
+                f"{_METHODS}/ModelStreamInfer",
+                response_deserializer=_SERVICE.ModelStreamInferResponse.FromString,
+            )
+            try:
+                async for response in ask(request, metadata=_WITH_STATUS):
+                    has_begun = True
+                    yield self._output(response)
+            except grpc.RpcError as error:
+                raise self._failure(error, has_begun=has_begun) from error
 
     @contextlib.asynccontextmanager
-    async def _ask(
-        self,
-        method: str,
-        model: str,
-        route: str,
-        limit: aiohttp.ClientTimeout,
-        body: Mapping[str, Any] | None = None,
-    ) -> AsyncIterator[aiohttp.ClientResponse]:
-        url = f"http://{self._endpoint}/v2/models/{quote(model, safe='')}/{route}"
-        try:
-            if self._session.closed:
-                raise aiohttp.ServerDisconnectedError
-            async with self._session.request(
-                method, url, json=body, timeout=limit, allow_redirects=False
-            ) as response:
-                self._open.add(response)
-                try:
-                    yield response
-                finally:
-                    self._open.remove(response)
-        except (aiohttp.ClientError, asyncio.TimeoutError) as error:
-            is_cut = isinstance(
-                error, (aiohttp.ClientPayloadError, aiohttp.ServerDisconnectedError)
-            )
-            did = "has broken off its answer" if is_cut else "does not answer"
-            message = f"Triton at {self._endpoint} {did}. The model may be loading or restarting."
-            raise ApiError(HTTPStatus.SERVICE_UNAVAILABLE, message) from error
+    async def _channel(self) -> AsyncIterator[grpc.aio.Channel]:
+        """Give each call its own connection, which a load balancer can send to a new head."""
+        cut = ApiError(HTTPStatus.SERVICE_UNAVAILABLE, self._away(has_begun=True))
+        if self._is_closed:
+            raise cut
+        async with grpc.aio.insecure_channel(self._endpoint, _CHANNEL) as channel:
+            self._open.add(channel)
+            try:
+                yield channel
+            except asyncio.CancelledError:
+                if self._is_closed:  # that is how a call learns of its channel's end
+                    raise cut from None
+                raise
+            finally:
+                self._open.remove(channel)
 
-    def _object(self, status: int, body: bytes) -> object:
-        """Return a response's JSON, or raise its error, which can come under status 200."""
-        if status == HTTPStatus.SERVICE_UNAVAILABLE and not body.lstrip().startswith(b"{"):
-            raise ApiError(status, f"The load balancer at {self._endpoint} has no model to ask.")
-        found = json.loads(body.decode(errors="replace"))
-        if isinstance(found, dict) and "error" in found:
-            status = status if status >= HTTPStatus.BAD_REQUEST else HTTPStatus.BAD_GATEWAY
-            raise ApiError(status, str(found["error"]))
-        return found
-
-    @contextlib.contextmanager
-    def _understanding(self) -> Iterator[None]:
-        try:
-            yield
-        except (ValueError, msgspec.ValidationError) as error:
+    def _output(self, response: Any) -> Output:  # noqa: ANN401 - its class is made at run time
+        if response.error_message:  # from a Triton that gives no status in a stream
+            raise ApiError(HTTPStatus.BAD_REQUEST, response.error_message)
+        answer = response.infer_response
+        texts = {
+            tensor.name: _first_text(data)
+            for tensor, data in zip(answer.outputs, answer.raw_output_contents, strict=False)
+            if tensor.datatype == "BYTES"
+        }
+        if "text_output" not in texts:
             message = f"The answer from {self._endpoint} is not that of a text model in Triton"
-            raise ApiError(HTTPStatus.BAD_GATEWAY, f"{message}: {error}") from None
+            raise ApiError(HTTPStatus.BAD_GATEWAY, f"{message}: it has no text_output.")
+        return Output(texts["text_output"], texts.get("finish_reason"))
+
+    def _failure(self, error: grpc.RpcError, *, has_begun: bool) -> ApiError:
+        if status := _STATUSES.get(error.code()):
+            return ApiError(status, error.details() or error.code().name)
+        message = f"{self._away(has_begun=has_begun)} gRPC says: {error.details()}"
+        return ApiError(HTTPStatus.SERVICE_UNAVAILABLE, message)
+
+    def _away(self, *, has_begun: bool) -> str:
+        did = "has broken off its answer" if has_begun else "does not answer"
+        return f"Triton at {self._endpoint} {did}. The model may be busy, loading or restarting."
 
 
-async def _bodies(response: aiohttp.ClientResponse) -> AsyncIterator[bytes]:
-    """Yield the data of each server-sent event, or else the whole body."""
-    if response.content_type != "text/event-stream":
-        yield await response.read()
-        return
-    unread = b""
-    async for data in response.content.iter_any():  # an event can exceed aiohttp's longest line
-        *events, unread = (unread + data).split(b"\n\n")
-        for event in events:
-            yield event.removeprefix(b"data:")
-    if unread.strip():
-        yield unread.removeprefix(b"data:")
+def _request(model: ModelConfig, values: Mapping[str, Any]) -> bytes:
+    try:
+        return prober.request(Probe(model=model.name, inputs=inputs.tensors(model, values)))
+    except (struct.error, KeyError):
+        message = f"A setting does not fit the type of its input in Triton's model {model.name!r}."
+        raise ApiError(HTTPStatus.BAD_REQUEST, message) from None
+
+
+def _first_text(data: bytes) -> str:
+    length = int.from_bytes(data[:_LENGTH_BYTES], "little")
+    return data[_LENGTH_BYTES:][:length].decode(errors="replace")
