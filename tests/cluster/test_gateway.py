@@ -2,9 +2,7 @@
 
 import contextlib
 import json
-import re
 import shutil
-import urllib.request
 from pathlib import Path
 
 import huggingface_hub
@@ -102,17 +100,11 @@ def test_smollm2_chats_as_it_does_in_transformers(deploy, smollm2, tmp_path):
         assert streamed(client, messages=goes_on, max_tokens=MAX_TOKENS) == expected
 
 
-def active_requests(status):
-    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    with direct.open(f"http://{status['endpoints']['metrics']}/metrics") as page:
-        return int(re.search(rb'request_type="active".*} (\d+)', page.read())[1])
-
-
 def test_settings_arrive_a_stream_is_cancelled_and_the_gateway_follows_the_head(deploy, tmp_path):
     deployment = deploy(ranks=1, spares=1, name="chat")
     add_echo(deployment.repository)
-    brake = faults.Switch(deployment, "brake")
-    faults.plant_brake(deployment, switch=brake.path, record=tmp_path / "record")
+    brake, record = faults.Switch(deployment, "brake"), tmp_path / "record"
+    faults.plant_brake(deployment, switch=brake.path, record=record)
     first = deployment.start().serving()
     options = ("--tokenizer", tokenizer_folder(tmp_path / "chat"))
     answer = deployment.ask(first, PROMPT)
@@ -131,9 +123,8 @@ def test_settings_arrive_a_stream_is_cancelled_and_the_gateway_follows_the_head(
     with gateway(deployment.spec, *options, env=deployment.env) as client:
         assert streamed(client, max_tokens=16) == (answer, "length", len(PROMPT), 16)
         brake.on()  # so that an answer of 8000 tokens would outlast the test
-        with stream(client, max_tokens=8000):
-            waiting.until(lambda: active_requests(first), "the request to show")
-        waiting.until(lambda: not active_requests(first), "Triton to drop the request")
+        stream(client, max_tokens=8000).close()
+        waiting.until(lambda: "1\n0\n" in record.read_text(), "an iteration with only the probe")
         brake.off()
 
         chunks = stream(client, max_tokens=8000)

@@ -78,6 +78,8 @@ class StandInTriton(service_pb2_grpc.GRPCInferenceServiceServicer):
     def ModelStreamInfer(self, requests, context):  # noqa: N802
         (request,), says = requests, self.says
         values = dict(map(_value, request.inputs, request.raw_input_contents))
+        if AWAIT_CLOSE in says:  # gRPC drops this generator if a cancel comes before that step
+            context.add_callback(self.was_closed.set)
         self.asked.append((request.model_name, values))
         is_stream = values.get("stream") or values.get("streaming")
         if not is_stream and all(isinstance(each, str) for each in says):
@@ -87,7 +89,6 @@ class StandInTriton(service_pb2_grpc.GRPCInferenceServiceServicer):
                 self.go_on.wait(waiting.TIMEOUT)
             elif each is AWAIT_CLOSE:
                 waiting.until(lambda: not context.is_active(), "the client to cancel")
-                self.was_closed.set()
             elif isinstance(each, tuple) and each[0] is None:  # as before 24.08
                 yield service_pb2.ModelStreamInferResponse(error_message=each[1])
             elif isinstance(each, tuple):

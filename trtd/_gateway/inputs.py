@@ -46,6 +46,14 @@ class _Input(msgspec.Struct):
     dims: list[int] = []
 
 
+class _Step(msgspec.Struct):
+    model_name: str
+
+
+class _Ensemble(msgspec.Struct):
+    step: list[_Step] = []
+
+
 class _Policy(msgspec.Struct):
     decoupled: bool = False
 
@@ -58,6 +66,7 @@ class ModelConfig(msgspec.Struct, kw_only=True):
     input: list[_Input] = []
     parameters: dict[str, dict[str, str]] = {}
     model_transaction_policy: _Policy = msgspec.field(default_factory=_Policy)
+    ensemble_scheduling: _Ensemble = msgspec.field(default_factory=_Ensemble)
 
     def input_for(self, value: str) -> str | None:
         names = {each.name for each in self.input}
@@ -120,6 +129,13 @@ def request(model: ModelConfig, values: Mapping[str, object]) -> dict[str, Any]:
         if (name := model.input_for(key)) and value not in (None, []):
             body[name] = value
     return body
+
+
+def stop_request(model: ModelConfig) -> dict[str, Any] | None:
+    """Return what makes TensorRT-LLM's backend drop the request with the same id, if it is that."""
+    if not {"input_ids", "stop"} <= {each.name for each in model.input}:
+        return None
+    return {"input_ids": 0, "input_lengths": 0, "request_output_len": 0, "stop": True}
 
 
 def tensors(model: ModelConfig, values: Mapping[str, Any]) -> tuple[Tensor, ...]:

@@ -1,10 +1,12 @@
 """Speaks to Triton's gRPC port, through no proxy.
 
-Over HTTP, Triton goes on generating for a client that has left. A gRPC call can be cancelled.
+Over HTTP, Triton goes on generating for a client that has left. A gRPC call can be cancelled, but
+an ensemble does not tell a step that already runs. So its LLM is also asked to stop.
 """
 
 import asyncio
 import contextlib
+import secrets
 import struct
 from collections.abc import AsyncGenerator, AsyncIterator, Mapping
 from dataclasses import dataclass
@@ -30,7 +32,7 @@ _CHANNEL = [
     ("grpc.use_local_subchannel_pool", 1),
     ("grpc.max_receive_message_length", -1),
 ]
-_CONFIG_TIMEOUT = 10
+_SHORT_TIMEOUT = 10  # seconds, for all but an answer
 _WITH_STATUS = (("triton_grpc_error", "true"),)  # or a stream's error has only its words
 _UNKNOWN_MODEL = "Request for unknown model"
 _STATUSES = {
@@ -57,6 +59,7 @@ class Triton:
     def __init__(self, endpoint: str) -> None:
         self._endpoint = endpoint
         self._open: set[grpc.aio.Channel] = set()
+        self._stopping: set[asyncio.Task[None]] = set()
         self._is_closed = False
 
     async def close(self) -> None:
@@ -81,7 +84,7 @@ class Triton:
         async with self._channel() as channel:
             ask = channel.unary_unary(f"{_METHODS}/ModelConfig")
             try:
-                answer = await ask(request, timeout=_CONFIG_TIMEOUT)
+                answer = await ask(request, timeout=_SHORT_TIMEOUT)
             except grpc.RpcError as error:
                 if _UNKNOWN_MODEL in (error.details() or ""):
                     return None
@@ -94,16 +97,42 @@ class Triton:
         self, model: ModelConfig, values: Mapping[str, Any]
     ) -> AsyncGenerator[Output]:
         """Yield the responses. Closing this cancels the request."""
-        request, has_begun = _request(model, values), False
+        request_id = str(1 + secrets.randbits(62))  # old backends take only a number above 0
+        try:
+            async with contextlib.aclosing(self._infer(model, values, request_id)) as responses:
+                async for response in responses:
+                    yield self._output(response)
+        except (GeneratorExit, asyncio.CancelledError):
+            stopping = asyncio.create_task(self._stop_steps(model, request_id))
+            self._stopping.add(stopping)
+            stopping.add_done_callback(self._stopping.remove)
+            raise
+
+    async def _stop_steps(self, model: ModelConfig, request_id: str) -> None:
+        with contextlib.suppress(ApiError):  # nobody is left to tell
+            for step in model.ensemble_scheduling.step:
+                config = await self.config(step.model_name)
+                if config and (values := inputs.stop_request(config)):
+                    async for _ in self._infer(config, values, request_id, _SHORT_TIMEOUT):
+                        pass
+
+    async def _infer(
+        self,
+        model: ModelConfig,
+        values: Mapping[str, Any],
+        request_id: str,
+        limit: int | None = None,
+    ) -> AsyncGenerator[Any]:
+        request, has_begun = _request(model, values, request_id), False
         async with self._channel() as channel:
             ask = channel.unary_stream(
                 f"{_METHODS}/ModelStreamInfer",
                 response_deserializer=_SERVICE.ModelStreamInferResponse.FromString,
             )
             try:
-                async for response in ask(request, metadata=_WITH_STATUS):
+                async for response in ask(request, metadata=_WITH_STATUS, timeout=limit):
                     has_begun = True
-                    yield self._output(response)
+                    yield response
             except grpc.RpcError as error:
                 raise self._failure(error, has_begun=has_begun) from error
 
@@ -149,9 +178,11 @@ class Triton:
         return f"Triton at {self._endpoint} {did}. The model may be busy, loading or restarting."
 
 
-def _request(model: ModelConfig, values: Mapping[str, Any]) -> bytes:
+def _request(model: ModelConfig, values: Mapping[str, Any], request_id: str) -> bytes:
     try:
-        return prober.request(Probe(model=model.name, inputs=inputs.tensors(model, values)))
+        return prober.request(
+            Probe(model=model.name, inputs=inputs.tensors(model, values)), request_id
+        )
     except (struct.error, KeyError):
         message = f"A setting does not fit the type of its input in Triton's model {model.name!r}."
         raise ApiError(HTTPStatus.BAD_REQUEST, message) from None

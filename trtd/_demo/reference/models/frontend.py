@@ -3,6 +3,7 @@
 import json
 import threading
 import traceback
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -28,6 +29,7 @@ class Frontend:
         self._rank = rank
         self._engine = engine
         self._tokenizer = Tokenizer()
+        self._clients = weakref.WeakValueDictionary[str, _Client]()  # by their requests' ids
         config = json.loads(args["model_config"])
         self.statistics = Statistics(args, is_exported=_exports_counter(config["parameters"]))
         batching = config.get("dynamic_batching", {})
@@ -41,8 +43,15 @@ class Frontend:
 
     def accept(self, request: Any) -> None:  # noqa: ANN401
         inputs = {tensor.name(): tensor.as_numpy() for tensor in request.inputs()}
+        if "stop" in inputs and inputs["stop"].any():
+            if stopped := self._clients.get(request.request_id()):
+                stopped.is_stopped = True
+            request.get_response_sender().send(flags=_FINAL)
+            return
         streaming = "streaming" in inputs and inputs["streaming"].any()
         client = _Client(request.get_response_sender(), self._is_whole_text if streaming else None)
+        if request.request_id():
+            self._clients[request.request_id()] = client
         try:
             self._scheduler.submit(self._parse(inputs, client))
         except ValueError as error:
@@ -130,6 +139,7 @@ def _exports_counter(parameters: Mapping[str, Any]) -> bool:
 class _Client:
     def __init__(self, sender: Any, may_send: Callable[[list[int]], bool] | None) -> None:  # noqa: ANN401
         """With no `may_send`, the whole answer goes in one response."""
+        self.is_stopped = False  # by another request with its id
         self._sender = sender
         self._may_send = may_send
         self._unsent: list[int] = []
@@ -145,7 +155,7 @@ class _Client:
             self._unsent = []
 
     def hung_up(self) -> bool:
-        if not self._sender.is_cancelled():
+        if not (self.is_stopped or self._sender.is_cancelled()):
             return False
         self.refuse("The request was cancelled.", backend.TritonError.CANCELLED)
         return True

@@ -56,9 +56,9 @@ class GrpcProber:
         await self._channel.close()
 
 
-def request(probe: Probe) -> bytes:
+def request(probe: Probe, request_id: str = "") -> bytes:
     """Serialise the probe. Triton's client would make the same bytes, but only with NumPy."""
-    made = _SERVICE.ModelInferRequest(model_name=probe.model)
+    made = _SERVICE.ModelInferRequest(model_name=probe.model, id=request_id)
     for tensor in probe.inputs:
         made.inputs.add(name=tensor.name, datatype=tensor.datatype, shape=tensor.shape)
         made.raw_input_contents.append(b"".join(_packed(tensor, each) for each in tensor.values))
