@@ -150,8 +150,8 @@ def main(address: str) -> None:
             _become(order, output.terminal)
         try:
             server = child if pipe is None else _adopted_server(pipe, child, keeper, output)
-            _tell(keeper, "started", pids=(server, child))
             signal.signal(signal.SIGTERM, lambda *_: _leave_dismissed(keeper, output))
+            _tell(keeper, "started", pids=(server, child))
             # A flush is asked for before a dead rank's last lines are read.
             while output.copy_until(keeper.fileno()) and keeper.recv(4096):
                 output.copy()
