@@ -276,6 +276,7 @@ async def test_a_release_ends_the_processes_whatever_fails(rig, monkeypatch, par
 @released
 async def test_a_release_ends_the_processes_though_no_report_can_be_read(rig, monkeypatch):
     break_it(monkeypatch, KeeperClient, "reports")
+    monkeypatch.setattr("trtd._runtime.launch._LAST_REPORTS", 0.1)
     monkeypatch.setattr(MpirunJob, "remote_command", lambda job, _: job.head_command())
     rig.script("server", f"#!/bin/sh\necho $$\n{IDLE}\n")
     rig.prepare()

@@ -1,6 +1,7 @@
 """Runs one generation on this host: it performs the member's actions, and emits what happens."""
 
 import asyncio
+import contextlib
 import os
 import signal
 import socket
@@ -305,6 +306,9 @@ class Launch:
         """
         await asyncio.wait([self._preparing])
         await self._tasks.cancel()
+        if self._following:  # a keeper that ends would not send the rest of a long history
+            with contextlib.suppress(asyncio.TimeoutError):
+                await asyncio.wait_for(self._caught_up.wait(), _LAST_REPORTS)
         await self._keeper.end()
         if self._following:
             await asyncio.wait([self._following], timeout=_LAST_REPORTS)
