@@ -85,13 +85,15 @@ def test_the_reference_knows_which_commands_print_json():
 
 def test_the_reference_has_every_field_state_and_role_of_the_status():
     kinds = (Status, view.MemberView, view.RankView, view.ReloadView, view.Endpoints)
-    names = [field.name for kind in kinds for field in msgspec.structs.fields(kind)]
+    kinds += (view.ReplicaView, view.RolloutView)
+    names = [field.encode_name for kind in kinds for field in msgspec.structs.fields(kind)]
     names += [*typing.get_args(view.LiveState), *typing.get_args(view.Role)]
     assert [name for name in names if f"`{name}`" not in REFERENCE] == []
 
 
 def test_the_reference_has_every_metric():
-    source = (CHECKOUT / "trtd/_daemon/metrics.py").read_text(encoding="utf-8")
-    exported = {f"trtd_{name}" for name in re.findall(r'_gauge\(\s*"(\w+)"', source)}
-    exported |= {f"{name}_total" for name in re.findall(r'"(trtd_\w+)"', source)}
+    files = CHECKOUT.glob("trtd/_daemon/*metrics.py")
+    source = "".join(each.read_text(encoding="utf-8") for each in files)
+    exported = {f"trtd_{name}" for name in re.findall(r'\bgauge\(\s*"(\w+)"', source)}
+    exported |= {f"trtd_{name}_total" for name in re.findall(r'\bcounter\(\s*"(\w+)"', source)}
     assert set(re.findall(r"^\| `(trtd_\w+)`", REFERENCE, re.MULTILINE)) == exported

@@ -177,6 +177,7 @@ class Cause(str, enum.Enum):
     ROLLOUT_HELD = "rollout-held"
     ROLLOUT_INTERRUPTS = "rollout-interrupts"
     TOO_FEW_REPLICAS = "too-few-replicas"
+    REPLICA_AMBIGUOUS = "replica-ambiguous"
     REQUEST_REJECTED = "request-rejected"
     RESTART_BUDGET_SPENT = "restart-budget-spent"
     REVISION_CHANGED = "revision-changed"

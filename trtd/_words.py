@@ -24,6 +24,11 @@ def spans(numbers: Sequence[int]) -> str:
     return ",".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
 
 
+def generation_name(number: int, replica: int | None) -> str:
+    """Return a generation in words. With replicas, its number is unique only within one."""
+    return f"generation {number}" + ("" if replica is None else f" of replica {replica}")
+
+
 def local_time(unix_time: float) -> str:
     return time.strftime("%F %T", time.localtime(unix_time))
 

@@ -16,7 +16,7 @@ from trtd._api import check, collective, daemons, incidents, waiting
 from trtd._causes import Cause
 from trtd._collective.result import LinkSpeed
 from trtd._core.incidents import phases
-from trtd._core.view import Endpoints
+from trtd._core.view import Endpoints, ReplicaView
 from trtd._daemon import protocol
 from trtd._daemon.protocol import Status
 from trtd._findings import Finding, TrtdError, errors, refusal
@@ -49,6 +49,7 @@ class ReportedIncident(msgspec.Struct, frozen=True, kw_only=True):
     """An incident without its last lines, which may hold prompts."""
 
     generation: int
+    replica: int | None
     rank: int | None
     finding: Finding
     phases: dict[str, float]
@@ -87,7 +88,7 @@ class AcceptanceRun:
             early = Finding(cause=Cause.NOT_LAUNCHED, message=status.summary, remedy=remedy)
             raise TrtdError(*errors(status.findings) or [early])
 
-    def steps(self, kill_rank: int | None) -> Iterator[AcceptanceStep]:
+    def steps(self, kill_rank: int | None, replica: int | None = None) -> Iterator[AcceptanceStep]:
         """Do each step, and yield how it went. Steps that depend on a failed one are left out."""
         yield (serving := self._step("serve", self._serve))
         yield self._step("check", self._check)  # not before: a host that is yet to join fails it
@@ -96,7 +97,7 @@ class AcceptanceRun:
         yield self._step("collective", self._collective)
         yield (tokens := self._step("tokens", self._tokens))
         if kill_rank is not None and tokens.passed:
-            yield (recovery := self._step("recovery", partial(self._recover, kill_rank)))
+            yield (recovery := self._step("recovery", partial(self._recover, kill_rank, replica)))
             if recovery.passed:
                 yield self._step("tokens", self._tokens)
 
@@ -145,20 +146,29 @@ class AcceptanceRun:
         hosts = f", on {fold(checked.hosts)}" if checked.hosts else ""
         return f"Checked {checked.read}{hosts}.", checked.findings
 
-    def _serve(self, after: int = 0) -> _Outcome:
-        status = self._look()
-        if status.host is not None and (after or status.state != "serving"):
+    def _serve(self, killed: ReplicaView | None = None) -> _Outcome:
+        """Wait until all replicas serve, and one that was `killed` in a later generation."""
+        status, after = self._look(), killed.generation if killed else 0
+        replica = killed.replica if killed else None
+        if status.host is not None and (after or not waiting.serves(status)):
             # An incident from before this step is no reason to give up.
-            seen = max(after, status.last_incident.generation if status.last_incident else 0)
+            failed = (each.last_incident for each in status.every_replica if each.last_incident)
             result = waiting.wait(
-                self._spec, self._timeout, after=seen, one_launch=True, say=self._say
+                self._spec,
+                self._timeout,
+                after=after or max((each.generation for each in failed), default=0),
+                of_replica=replica,
+                one_launch=True,
+                say=self._say,
             )
             if result.timed_out:
                 self._say(f"Gave up after {self._timeout:g} s.")
             status = self._status = result.statuses[0]
-        if status.state == "serving" and status.generation > after:
+        if waiting.serves(status, after=after, of_replica=replica):
             return status.summary, ()
         message, remedy = f"The deployment is {status.state}.", "`trtctl status` says why."
+        if status.state == "serving":
+            message = "Not all replicas serve."
         finding = Finding(cause=Cause.NOT_LAUNCHED, message=message, remedy=remedy)
         return status.summary, errors(status.findings) or (finding,)
 
@@ -170,35 +180,52 @@ class AcceptanceRun:
         return f"MPI was tried over {count(len(result.links), 'link')}.", result.findings
 
     def _tokens(self) -> _Outcome:
-        """Ask for tokens from this machine, and so over the path that a client takes."""
-        status = self._status
-        client = daemons.connect(self._spec).client
-        probe = client.ask(protocol.GetProbe(), Probe, status.head)
-        env = _rank_environment(Path(status.spec)) if probe.key_variable else {}
-        seconds = asyncio.run(_time_requests(status.endpoints, probe, env))
-        took = f"{1000 * statistics.median(seconds):.0f} ms"
-        return (
-            f"{_REQUESTS} requests to {probe.model} each gave a token, in a median of {took}.",
-            (),
-        )
+        """Ask each replica for tokens from this machine, and so over a client's path."""
+        status, client = self._status, daemons.connect(self._spec).client
+        serving = [each for each in status.every_replica if each.state == "serving"]
+        medians, model = [], ""
+        for each in serving:
+            request = protocol.GetProbe(each.replica if status.wanted_replicas else None)
+            probe = client.ask(request, Probe, each.head)
+            env = _rank_environment(Path(status.spec)) if probe.key_variable else {}
+            medians.append(
+                statistics.median(asyncio.run(_time_requests(each.endpoints, probe, env)))
+            )
+            model = probe.model
+        took = f"in a median of {1000 * max(medians):.0f} ms"
+        if len(serving) > 1:
+            model, took = f"{model} on each of {len(serving)} replicas", f"{took} on the slowest"
+        return f"{_REQUESTS} requests to {model} each gave a token, {took}.", ()
 
-    def _recover(self, rank: int) -> _Outcome:
+    def _recover(self, rank: int, replica: int | None) -> _Outcome:
         daemon = daemons.connect(self._spec)
-        before = self._status = daemon.status
+        status = self._status = daemon.status
+        before = _serving_copy(status, replica)
+        replica = before.replica if status.wanted_replicas else None
         host = next((each.host for each in before.ranks if each.rank == rank), before.head)
         started = time.monotonic()
-        daemon.client.ask(protocol.KillRank(before.generation, rank), type(None), host)
-        summary, findings = self._serve(before.generation)
+        daemon.client.ask(protocol.KillRank(before.generation, rank, replica), type(None), host)
+        summary, findings = self._serve(before)
         if findings:
             return summary, findings
-        summary = f"Rank {rank} on {host} was killed, and the next token came after "
+        whose = f" of replica {replica}" if replica else ""
+        summary = f"Rank {rank}{whose} on {host} was killed, and the next token came after "
         summary += f"{time.monotonic() - started:.1f} s."
-        last = self._status.last_incident
+        last = _serving_copy(self._status, before.replica).last_incident
         if last and (last.generation, last.rank) == (before.generation, rank):
             return summary, ()
         message = f"The incident does not blame rank {rank}."
         remedy = "Report this, with what `trtctl incidents show` prints."
         return summary, (Finding(cause=Cause.INTERNAL_ERROR, message=message, remedy=remedy),)
+
+
+def _serving_copy(status: Status, replica: int | None) -> ReplicaView:
+    """Return the entry of that replica, or with None of the first that serves."""
+    for each in status.every_replica:
+        if each.state == "serving" and replica in (None, each.replica):
+            return each
+    message = f"Replica {replica} does not serve." if replica else "No replica serves."
+    raise refusal(Cause.NOT_LAUNCHED, message, "See the replicas with `trtctl status`.")
 
 
 def _rank_environment(spec_path: Path) -> dict[str, str]:
@@ -258,6 +285,7 @@ def _incidents(spec: daemons.Deployment) -> Iterator[ReportedIncident]:
         for each in incidents.fetch(spec):
             yield ReportedIncident(
                 generation=each.generation.number,
+                replica=each.replica,
                 rank=each.fault.rank,
                 finding=each.fault.finding,
                 phases=phases(each),

@@ -22,7 +22,7 @@ def run(spec: str) -> Result:
     """Run the test to its end. Whatever keeps it from running is among the result's findings."""
     try:
         daemon = daemons.connect(spec)
-        head = daemon.status.head
+        head = daemon.status.coordinator
         daemon.client.ask(protocol.StartCollective(), type(None), head)
         while not (ended := daemon.client.ask(protocol.GetCollective(), list[Result], head)):
             time.sleep(2 * POLL_SECONDS)

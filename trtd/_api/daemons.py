@@ -36,7 +36,7 @@ class Daemon:
         hosts = [member.host for member in self.status.members]
         if found := hostlist.find(name, hosts):
             return found
-        if self.status.head is None:  # it knows only itself, so the name is the daemon's to judge
+        if self.status.coordinator is None:  # it knows only itself, so the daemon has to judge
             return name
         message = f"'{name}' is not among the hosts of {self.status.deployment}."
         raise refusal(Cause.HOST_NOT_LISTED, message, f"Name one of {hostlist.fold(hosts)}.")
@@ -68,7 +68,11 @@ def statuses(spec: Deployment) -> list[Status]:
 def most_urgent(found: list[Status]) -> Status:
     """Return the status to look at first. An old refusal does not count while others run."""
     running = [each for each in found if each.host or each.state == "unknown"] or found
-    return next((each for each in running if each.state != "serving"), running[0])
+    return min(running, key=lambda each: (each.state == "serving", not _lacks_replicas(each)))
+
+
+def _lacks_replicas(status: Status) -> bool:
+    return status.state == "serving" and status.ready_replicas < (status.wanted_replicas or 0)
 
 
 def connect(spec: Deployment) -> Daemon:
@@ -119,9 +123,9 @@ def _running(
     daemons = sorted(
         (answer for answer in answers if isinstance(answer, Daemon)),
         key=lambda each: (
-            each.status.state == "serving" and each.status.head == each.status.host,
-            each.status.head == each.status.host,
-            each.status.head is not None,
+            each.status.state == "serving" and each.status.coordinator == each.status.host,
+            each.status.coordinator == each.status.host,
+            each.status.coordinator is not None,
         ),
     )
     best = {daemon.status.spec: daemon for daemon in daemons}

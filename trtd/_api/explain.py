@@ -12,6 +12,7 @@ from trtd._core.incidents import Incident, Weight
 from trtd._explain.causes import CAUSES
 from trtd._explain.explanation import Explanation, explain, explain_text
 from trtd._findings import Finding, refusal
+from trtd._words import generation_name
 
 _PIECE = 1 << 17
 _NOT_TEXT = re.compile("[\x01-\x07\x0e-\x1a\x1c-\x1f\ufffd]")
@@ -64,7 +65,7 @@ def of_incident(incident: Incident) -> Sequence[Finding]:
     """
 
     fault = incident.fault
-    generation = f"generation {incident.generation.number}"
+    generation = generation_name(incident.generation.number, incident.replica)
     whose = [] if fault.rank is None else [f"rank {fault.rank}"]
     where = ", ".join(filter(None, [generation, *whose, fault.host]))
     said = [

@@ -14,12 +14,17 @@ from trtd._findings import TrtdError, refusal
 from trtd._host import folders
 from trtd._slurm.job_client import JobClient
 from trtd._spec.locate import locate
+from trtd._words import spans
 
-_MOST_MEMBERS = 16  # that are asked
+_MOST_MEMBERS = 16  # that are asked, or with replicas that are asked at once
 
 
-def fetch(spec: daemons.Deployment) -> list[Incident]:
+def fetch(spec: daemons.Deployment, replica: int | None = None) -> list[Incident]:
     """Return the incidents, the newest last, each in the latest version that any member has."""
+    return [each for each in _fetch(spec) if replica in (None, each.replica or 1)]
+
+
+def _fetch(spec: daemons.Deployment) -> list[Incident]:
     try:
         daemon = daemons.connect(spec := daemons.resolved(spec))
     except NoDaemonError:
@@ -34,23 +39,40 @@ def fetch(spec: daemons.Deployment) -> list[Incident]:
         return []
 
     present = sorted((m.host for m in status.members if m.pid), key=lambda h: h != status.head)
-    peers = [host for host in present[:_MOST_MEMBERS] if host != status.host]
+    # A replica's incidents are kept by the hosts that have run it, which may be any.
+    asked = present if status.wanted_replicas else present[:_MOST_MEMBERS]
+    peers = [host for host in asked if host != status.host]
     with ThreadPoolExecutor(_MOST_MEMBERS) as pool:
         answers = pool.map(of_peer, peers)
         own = daemon.client.ask(protocol.GetIncidents(), list[Incident])
         found = _latest_versions(itertools.chain(own, *answers))
     # The head has yet to judge a generation that it still has, and will know better.
-    live = status.generation if status.ranks else None
-    return [each for each in found if not (each.provisional and each.generation.number == live)]
+    live = {
+        (each.replica, each.generation)
+        for each in status.every_replica
+        if each.ranks and each.state not in ("waiting", "backoff")
+    }
+    return [
+        each
+        for each in found
+        if not (each.provisional and (each.replica or 1, each.generation.number) in live)
+    ]
 
 
-def fetch_one(spec: daemons.Deployment, generation: int | None) -> Incident:
+def fetch_one(
+    spec: daemons.Deployment, generation: int | None, replica: int | None = None
+) -> Incident:
     """Return the incident of that generation, or with None the newest."""
-    found = [each for each in fetch(spec) if generation in (None, each.generation.number)]
+    found = [each for each in fetch(spec, replica) if generation in (None, each.generation.number)]
     if not found:
         which = "" if generation is None else f" of generation {generation}"
+        which += "" if replica is None else f" of replica {replica}"
         remedy = "List them with `trtctl incidents`."
         raise refusal(Cause.INCIDENT_MISSING, f"There is no incident{which}.", remedy)
+    replicas = sorted({each.replica for each in found if each.replica})
+    if generation is not None and len(replicas) > 1:
+        message = f"Replicas {spans(replicas)} each had a generation {generation} that failed."
+        raise refusal(Cause.REPLICA_AMBIGUOUS, message, "Choose one with --replica.")
     return found[-1]
 
 
@@ -78,5 +100,7 @@ def _from_disk(spec: str) -> list[Incident]:
 
 
 def _latest_versions(copies: Iterable[Incident]) -> list[Incident]:
-    latest = {each.generation: each for each in sorted(copies, key=version)}
+    latest = {(each.replica, each.generation): each for each in sorted(copies, key=version)}
+    if any(replica for replica, _ in latest):  # each counts its own generations
+        return sorted(latest.values(), key=lambda each: (each.fault.at, each.generation.number))
     return sorted(latest.values(), key=lambda each: (each.generation.number, each.fault.at))

@@ -36,6 +36,7 @@ _WORD_FOR_KEY = {
     "tensor_parallel": "--tensor-parallel",
     "pipeline_parallel": "--pipeline-parallel",
     "hosts": "--hosts",
+    "replicas": "--replicas",
     "load_models": "--load-model",
     "world_size": "--world-size",
     "mpi_model": "--mpi-model",
@@ -49,6 +50,7 @@ _COMMENTS = {
     "pipeline_parallel": "The stages that the layers are divided into, often one for each host.",
     "hosts": 'A list, or folded as in "gpu[01-05]". Hosts that the model does not need are spares.'
     "\n# For Slurm, remove it: `trtctl plan` then sizes the allocation.",
+    "replicas": "How many serve at once. `trtctl proxy-config` puts HAProxy in front of them.",
     "load_models": "The other models are left out. An ensemble brings its steps.",
     "world_size": "The number of ranks.",
     "mpi_model": "The model that every rank loads. The others run on rank 0 only.",
@@ -96,6 +98,8 @@ def new_spec(
         _checked(key, value)
     draft = _for_openai(path, values) if "model" in values else _for_triton(path, values)
     description = [one_line(sentence) for sentence in draft.description]
+    if replicas := values.get("replicas"):
+        description.append(_gpus_for(replicas, draft.shape.world_size))
     is_for_unit = is_for_a_unit(path) and path.suffix == ".toml"
     if is_for_unit:
         os.umask(0o022)  # the user trtd must read it, and a spec holds no secret
@@ -103,6 +107,13 @@ def new_spec(
     findings = check(str(path), offline=True, deep=False, host=None).findings
     argument = path.stem if is_for_unit else str(path)
     return NewSpec(path, argument, values["hosts"], draft.shape, description, findings)
+
+
+def _gpus_for(replicas: int, world_size: int) -> str:
+    return (
+        f"For {count(replicas, 'replica')} that makes {count(replicas * world_size, 'GPU')}. "
+        f"With {world_size} more, a new copy loads before an old one leaves."
+    )
 
 
 def _values(repository: str, folder: Path, given: Mapping[str, Any]) -> dict[str, Any]:
@@ -140,7 +151,9 @@ def _for_triton(path: Path, values: Mapping[str, Any]) -> _Draft:
 
 
 def _for_openai(path: Path, values: Mapping[str, Any]) -> _Draft:
-    keys = OpenAiKeys(**{key: values[key] for key in values.keys() - {"server", "hosts"}})
+    keys = OpenAiKeys(
+        **{key: values[key] for key in values.keys() - {"server", "hosts", "replicas"}}
+    )
     spec = Spec(name="", path=path, hosts={}, key_file=path, server=values["server"], openai=keys)
     shape = shape_of(spec)
     takes_gpus = f"With {shape}, {spec.server} takes {count(shape.world_size, 'GPU')}."

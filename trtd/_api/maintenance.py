@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import msgspec
 
-from trtd._api import daemons, operate
+from trtd._api import daemons, operate, rollouts
 from trtd._api.daemons import Daemon, Deployment
 from trtd._api.waiting import POLL_SECONDS, Deadline
 from trtd._causes import Cause
@@ -85,6 +85,7 @@ def drain(
         if place and wait and not force:
             _wait_until_moved(busy[place - 1], timeout)
             _require_spare(each, timeout, is_named=True, moved=busy[:place])
+        warn(rollouts.interruption(each.daemon, each.host))
         warn(operate.set_drained(each.daemon, each.host))
     for each in found if wait else ():
         operate.wait_until_drained(each.daemon, each.host, timeout)

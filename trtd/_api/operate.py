@@ -4,7 +4,7 @@ import enum
 import time
 from collections.abc import Callable
 
-from trtd._api import waiting
+from trtd._api import rollouts, waiting
 from trtd._api.daemons import Daemon
 from trtd._api.reload import ReloadFollower, ReloadReport
 from trtd._api.waiting import POLL_SECONDS, Deadline, Narrator, WaitResult
@@ -45,11 +45,12 @@ def restart(
     If the model's files have changed, it restarts by a reload, since only that can roll back.
     """
     before, ask = daemon.status, daemon.client.ask
-    if before.state == "waiting":
+    if before.state == "waiting" or (before.wanted_replicas and before.leader is None):
         raise refusal(Cause.NOT_LAUNCHED, f"Nothing is launched. {before.summary}", _SEE_STATUS)
-    if before.revision and ask(protocol.HasDrifted(), bool, before.head):
+    if before.revision and ask(protocol.HasDrifted(), bool, before.coordinator):
         if not wait:
-            ask(protocol.StartReload(), type(None), before.head)
+            warn(rollouts.interruption(daemon))
+            ask(protocol.StartReload(), type(None), before.coordinator)
             return Begun.RELOAD
         report = ReloadFollower(daemon, timeout, say=say, warn=warn).run()
         if report.result not in ("unchanged", "applied"):  # those two have launched nothing
@@ -57,18 +58,21 @@ def restart(
     if before.ranks and not force and (obstacles := _launch_obstacles(daemon, None, timeout)):
         raise TrtdError(*obstacles)
     before = daemon.client.await_daemon()
-    ask(protocol.Restart(), type(None), before.head)
+    warn(rollouts.interruption(Daemon(daemon.client, before)))
+    ask(protocol.Restart(), type(None), before.coordinator)
     if not wait:
         return Begun.RESTART
+    if before.wanted_replicas:
+        return rollouts.follow_restart(before, timeout, say)
     return waiting.wait(before.spec, timeout, after=before.generation, one_launch=True, say=say)
 
 
-def retry(daemon: Daemon) -> bool:
-    """End the back-off. Return False if there is none."""
-    if daemon.status.state != "backoff":
-        return False
-    daemon.client.ask(protocol.Retry(), type(None), daemon.status.head)
-    return True
+def retry(daemon: Daemon) -> list[int]:
+    """End every back-off, and return the replicas that had one."""
+    backing_off = [each for each in daemon.status.every_replica if each.state == "backoff"]
+    for head in dict.fromkeys(each.head for each in backing_off):
+        daemon.client.ask(protocol.Retry(), type(None), head)
+    return sorted({each.replica for each in backing_off})
 
 
 def set_drained(daemon: Daemon, host: str) -> list[Finding]:
@@ -163,7 +167,7 @@ def _change_host(daemon: Daemon, host: str, request: protocol.Request) -> list[F
 def _tell_head(daemon: Daemon, request: protocol.Request) -> bool:
     """Send the head a request. Return False if its release lacks it, as during an upgrade."""
     try:
-        daemon.client.ask(request, type(None), daemon.status.head)
+        daemon.client.ask(request, type(None), daemon.status.coordinator)
     except TrtdError as error:
         if protocol.is_unknown_request(error.findings):
             return False
@@ -173,7 +177,7 @@ def _tell_head(daemon: Daemon, request: protocol.Request) -> bool:
 
 def _launch_obstacles(daemon: Daemon, drained: str | None, timeout: float | None) -> list[Finding]:
     """Return what the hosts find in the way of a new launch, with `drained` left out."""
-    ask, head = daemon.client.ask, daemon.status.head
+    ask, head = daemon.client.ask, daemon.status.coordinator
     deadline = Deadline(None if timeout is None else max(timeout, _LEAST_CHECK_SECONDS))
     if not _tell_head(daemon, protocol.StartLaunchCheck()):
         return []
@@ -194,7 +198,7 @@ def require_spare(daemon: Daemon, host: str, timeout: float | None) -> None:
         message="The other hosts cannot serve the model without it.",
         remedy="Add a spare, or stop serving with `--force`.",
     )
-    has_ranks = any(rank.host == host for rank in daemon.status.ranks)
+    has_ranks = any(host in each.hosts for each in daemon.status.every_replica)
     if has_ranks and (obstacles := _launch_obstacles(daemon, host, timeout)):
         raise TrtdError(no_spare, *(each for each in obstacles if each.where))
     try:
@@ -203,7 +207,7 @@ def require_spare(daemon: Daemon, host: str, timeout: float | None) -> None:
         if not protocol.is_unknown_request(error.findings):
             raise
         asked = protocol.CanDoWithout(host)  # all that a head of 0.2.0 can tell
-        is_approved = not has_ranks or daemon.client.ask(asked, bool, daemon.status.head)
+        is_approved = not has_ranks or daemon.client.ask(asked, bool, daemon.status.coordinator)
     if not is_approved:
         raise TrtdError(no_spare)
 
@@ -211,7 +215,7 @@ def require_spare(daemon: Daemon, host: str, timeout: float | None) -> None:
 def _propose_drain(daemon: Daemon, host: str) -> bool:
     deadline = Deadline(_HANDOVER_SECONDS)
     while True:
-        head = daemon.client.await_daemon().head
+        head = daemon.client.await_daemon().coordinator
         if verdict := daemon.client.ask(protocol.ProposeDrain(host), list[bool], head):
             return verdict[0]
         if deadline.has_passed:

@@ -8,6 +8,9 @@ from dataclasses import dataclass, field, replace
 import msgspec
 
 from trtd._api import daemons, neighbours
+from trtd._core.config import endpoints_of
+from trtd._core.replicas import placement, rollout
+from trtd._core.view import Endpoints
 from trtd._findings import Finding, TrtdError, by_importance, refusal
 from trtd._host import gpus
 from trtd._launchers.interface import LauncherJob
@@ -31,6 +34,16 @@ Offers = Mapping[str, tuple[Gpu, ...]]
 
 
 @dataclass(frozen=True, kw_only=True)
+class PlannedReplica:
+    """Where one replica would run."""
+
+    replica: int
+    layout: Layout
+    slot: int
+    endpoints: Endpoints
+
+
+@dataclass(frozen=True, kw_only=True)
 class Preview:
     """A plan with the commands that would launch it. Without a `layout`, the findings say why."""
 
@@ -44,6 +57,10 @@ class Preview:
     mpirun: tuple[str, ...] = ()
     ports: Mapping[str, str] = field(default_factory=dict)
     sbatch: tuple[str, ...] = ()  # the flags for an allocation with no spare
+    # With `replicas`, the fields above but `spares` and `sbatch` are those of the first.
+    wanted_replicas: int | None = None
+    replicas: tuple[PlannedReplica, ...] = ()
+    next_copy: Layout | None = None  # where one more copy would fit beside them all
 
 
 def preview(argument: str, assumed: int | None) -> Preview:
@@ -53,7 +70,9 @@ def preview(argument: str, assumed: int | None) -> Preview:
         server = server_for(spec)
         model = server.read_model(spec)
         if spec.awaits_job:
-            enough = itertools.islice(spec.hosts.items(), model.shape.world_size)
+            enough = itertools.islice(
+                spec.hosts.items(), model.shape.world_size * (spec.replicas or 1)
+            )
             spec = replace(spec, hosts=dict(enough))
         offers, basis = _offers(spec, assumed)
     except TrtdError as error:
@@ -74,8 +93,12 @@ def preview(argument: str, assumed: int | None) -> Preview:
     findings = by_importance(waiving_warnings(found, spec.waive))
     if layout is None:
         return Preview(findings=findings, basis=basis, world_size=world_size)
+    replicas, next_copy = _replicas(spec, inventories, layout)
+    if spec.replicas and len(replicas) < spec.replicas:
+        findings = by_importance([*findings, rollout.too_few(len(replicas), spec.replicas)])
+    used = {host for each in replicas for host in each.layout.hosts}
     full = {host for host, each in inventories.items() if each.gpus and not each.free_gpus}
-    spares = (host for host in spec.hosts if host not in layout.hosts and host not in full)
+    spares = (host for host in spec.hosts if host not in used and host not in full)
     jobs, program = _jobs(spec, layout), server.guess_program(spec)
     return Preview(
         findings=findings,
@@ -90,11 +113,37 @@ def preview(argument: str, assumed: int | None) -> Preview:
         mpirun=jobs[0].head_command() if launcher_for(spec).uses_mpi else (),
         ports=_ports(spec),
         sbatch=_sbatch(spec, layout),
+        wanted_replicas=spec.replicas,
+        replicas=replicas,
+        next_copy=None if spec.awaits_job else next_copy,
     )
 
 
+def _replicas(
+    spec: Spec, inventories: Mapping[str, Inventory], first: Layout
+) -> tuple[tuple[PlannedReplica, ...], Layout | None]:
+    """Place the replicas as a leader would, and return them with the room for one more copy."""
+    rooms = [placement.Room(first, 0)]
+    if spec.replicas:
+        constraints = PlacementConstraints(spec.head, spec.ranks_per_host)
+        pool = placement.Pool(inventories=inventories, constraints=constraints, slots=spec.slots)
+        rooms = placement.preview(pool, spec.replicas)
+    replicas = tuple(
+        PlannedReplica(
+            replica=number,
+            layout=room.layout,
+            slot=room.slot,
+            endpoints=endpoints_of(
+                replace(spec, ports=spec.ports.of_slot(room.slot)), room.layout.head
+            ),
+        )
+        for number, room in enumerate(rooms[: spec.replicas], 1)
+    )
+    return replicas, rooms[-1].layout if len(rooms) > len(replicas) else None
+
+
 def _sbatch(spec: Spec, layout: Layout) -> tuple[str, ...]:
-    nodes = f"--nodes={len(layout.placements)}"
+    nodes = f"--nodes={len(layout.placements) * (spec.replicas or 1)}"
     if spec.hosts[layout.head].declared_gpus is not None:
         return (nodes,)
     # Slurm gives a node's first GPUs, and `gpus` picks among those.

@@ -7,6 +7,7 @@ from typing import TypeVar
 
 import msgspec
 
+from trtd._api import rollouts
 from trtd._api.daemons import Daemon
 from trtd._causes import Cause
 from trtd._core.persistent_state import ReloadRecord, ReloadResult
@@ -14,6 +15,7 @@ from trtd._core.reload import outcome
 from trtd._core.reload.messages import Decision
 from trtd._core.targets import Target
 from trtd._daemon import protocol
+from trtd._daemon.protocol import Status
 from trtd._findings import Finding, TrtdError, by_importance, errors, refusal
 
 T = TypeVar("T")
@@ -44,8 +46,9 @@ class ReloadFollower:
         warn: Callable[[list[Finding]], None] = lambda _: None,
     ) -> None:
         """`say` gets a sentence at each step, and `warn` the warnings of the checks."""
+        self._daemon = daemon
         self._client = daemon.client
-        self._head = daemon.status.head
+        self._head = daemon.status.coordinator
         self._timeout = timeout
         self._on_step = say
         self._on_warnings = warn
@@ -54,6 +57,8 @@ class ReloadFollower:
 
     def run(self, *, rollback: bool = False) -> ReloadReport:
         decided = self._check(protocol.StartRollback if rollback else protocol.StartReload)
+        if decided.result == "applied" and self._daemon.status.wanted_replicas:
+            return self._follow_count(decided)
         if decided.result != "switching":
             return ReloadReport(decided.result, decided.findings)
         assert decided.target
@@ -71,11 +76,33 @@ class ReloadFollower:
         is_rollback = start is protocol.StartRollback
         checked = "the earlier revision" if is_rollback else "the spec, the key and the model"
         self._say(f"Checking {checked} on every host.")
+        interruption = rollouts.interruption(self._daemon)  # it cannot be told once it has begun
         decided = self._decision(start)
         while not is_rollback and _downloads(decided) and self._await_downloads(decided):
             decided = self._decision(start)
+        if decided.result == "switching":
+            findings = by_importance([*interruption, *decided.findings])
+            decided = msgspec.structs.replace(decided, findings=findings)
         self._on_warnings([each for each in decided.findings if each.severity == "warning"])
         return decided
+
+    def _follow_count(self, decided: Decision) -> ReloadReport:
+        """Wait for the replicas that the reload adds or retires, if it has changed their count."""
+        before = self._daemon.status
+        wanted = self._until(
+            lambda: self._client.ask(protocol.GetStatus(), Status, self._head)
+        ).wanted_replicas
+        if wanted is None or wanted == before.wanted_replicas:
+            return ReloadReport("applied", decided.findings)
+        left = self._timeout and max(self._timeout - (time.monotonic() - self._started), 0)
+        result = rollouts.follow_count(before, wanted, left, self._say)
+        if result.timed_out:
+            raise self._too_late()
+        if result.failure:
+            return ReloadReport("failed", (result.failure, *decided.findings))
+        short = [f for f in result.statuses[0].findings if f.cause == Cause.TOO_FEW_REPLICAS]
+        self._on_warnings(short)
+        return ReloadReport("applied", by_importance([*short, *decided.findings]))
 
     def _decision(self, start: type[protocol.StartReload]) -> Decision:
         poll = protocol.GetReload(secrets.token_hex(8))
@@ -108,7 +135,7 @@ class ReloadFollower:
                 raise
             record = self._judge_here()
         status = self._client.status()
-        if record or status.state != "serving":
+        if record or status.state != "serving" or status.rollout:
             self._say(status.summary)
         return record
 
@@ -133,9 +160,12 @@ class ReloadFollower:
                 if time.monotonic() - answered >= _SILENCE_TIMEOUT:
                     raise
             if self._is_late():
-                message = f"The reload has not ended within {self._timeout:g} s. It goes on."
-                raise refusal(Cause.RELOAD_INTERRUPTED, message, "Follow it with `trtctl status`.")
+                raise self._too_late()
             time.sleep(_POLL_SECONDS)
+
+    def _too_late(self) -> TrtdError:
+        message = f"The reload has not ended within {self._timeout:g} s. It goes on."
+        return refusal(Cause.RELOAD_INTERRUPTED, message, "Follow it with `trtctl status`.")
 
     def _say(self, sentence: str) -> None:
         if sentence != self._said:

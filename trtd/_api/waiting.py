@@ -1,5 +1,6 @@
 """Waits until a deployment serves, and knows when further waiting is of no use."""
 
+import collections
 import os
 import subprocess
 import time
@@ -17,6 +18,7 @@ from trtd._spec.locate import is_name
 POLL_SECONDS = 0.1
 MAX_CRASHES = 2  # of the daemon, during a wait that fails fast
 MAX_FAILED_LAUNCHES = 3  # in a row, likewise
+STUCK_SECONDS = 10.0  # a rollout looks stuck for a moment while a replica is launched again
 _STARTUP_SECONDS = 3.0  # in which a new daemon removes the record of the last refusal
 _UNIT_POLL_SECONDS = 0.5
 _SYSTEMCTL_SECONDS = 10.0
@@ -51,7 +53,7 @@ class WaitResult:
     statuses: list[Status]
     succeeded: bool = False
     timed_out: bool = False
-    failure: Finding | None = None  # why a wait that fails fast gave up
+    failure: Finding | None = None  # why it gave up before its time
 
 
 @dataclass(frozen=True)
@@ -71,7 +73,7 @@ class FailureWatch:
     """Judges from successive looks whether a deployment keeps failing. trtd never gives up."""
 
     def __init__(self) -> None:
-        self._first_failures: int | None = None
+        self._first_failures: dict[int, int] = {}  # by replica
         self._first_restarts: int | None = None
 
     def judge(self, status: Status, unit: UnitState | None) -> Finding | None:
@@ -85,15 +87,53 @@ class FailureWatch:
             if unit.restarts >= self._first_restarts + MAX_CRASHES:
                 message = "This host's trtd crashes again and again."
                 return Finding(cause=Cause.MEMBER_DIED, message=message, remedy=unit.see_journal)
-        if status.head is None:  # only a head knows the count
+        if status.coordinator is None:  # only that member knows the counts
             return None
-        if self._first_failures is None:
-            self._first_failures = status.failures
-        if status.failures >= max(MAX_FAILED_LAUNCHES, self._first_failures + 1):
-            message = f"{status.failures} launches in a row have failed. {status.summary}"
-            remedy = "`trtctl incidents` lists them. trtd goes on trying."
-            return Finding(cause=Cause.NOT_LAUNCHED, message=message, remedy=remedy)
+        # Of a replica's two copies, the one with more failures counts.
+        by_failures = sorted(status.every_replica, key=lambda each: each.failures)
+        for number, each in {each.replica: each for each in by_failures}.items():
+            first = self._first_failures.setdefault(number, each.failures)
+            if each.failures >= max(MAX_FAILED_LAUNCHES, first + 1):
+                whose = f" of replica {number}" if status.wanted_replicas else ""
+                message = f"{each.failures} launches{whose} in a row have failed. {each.summary}"
+                remedy = "`trtctl incidents` lists them. trtd goes on trying."
+                return Finding(cause=Cause.NOT_LAUNCHED, message=message, remedy=remedy)
         return None
+
+
+class RolloutWatch:
+    """Judges from successive looks whether a rollout stays stuck."""
+
+    def __init__(self) -> None:
+        self._stuck_since: float | None = None
+
+    def judge(self, status: Status, now: float) -> Finding | None:
+        if not (status.rollout and status.rollout.is_stuck):
+            self._stuck_since = None
+        elif self._stuck_since is None:
+            self._stuck_since = now
+        elif now - self._stuck_since >= STUCK_SECONDS:
+            return Finding(
+                cause=Cause.ROLLOUT_HELD,
+                message=f"The rollout is stuck. {status.summary}",
+                remedy="`trtctl status` says why. It goes on by itself once that is put right.",
+            )
+        return None
+
+
+def serves(
+    status: Status, *, after: int = 0, of_replica: int | None = None, replicas: int | None = None
+) -> bool:
+    """Whether all replicas serve, or so many of them, and one in a generation above `after`.
+
+    `of_replica` says which one that has to be.
+    """
+    if not status.wanted_replicas:
+        return status.state == "serving" and status.generation > after
+    meant = (each for each in status.replicas if of_replica in (None, each.replica))
+    is_new = any(each.state == "serving" and each.generation > after for each in meant)
+    wanted = min(replicas or status.wanted_replicas, status.wanted_replicas)
+    return status.state == "serving" and is_new and status.ready_replicas >= wanted
 
 
 def wait(
@@ -101,18 +141,23 @@ def wait(
     timeout: float | None,
     *,
     after: int = 0,
+    of_replica: int | None = None,
+    replicas: int | None = None,
+    for_rollout: bool = False,
     for_daemon: bool = False,
     fail_fast: bool = False,
     one_launch: bool = False,
     say: Narrator = silent,
 ) -> WaitResult:
-    """Wait until a generation above `after` serves, or with `for_daemon` until a daemon answers.
+    """Wait until the deployment `serves`, or with `for_daemon` until a daemon answers.
 
+    With `for_rollout`, any rollout must have ended too, and one that stays stuck ends the wait.
     A refusal, or a job's end, always ends the wait. With `fail_fast`, so does a deployment that
     keeps failing. With `one_launch`, so does anything but a launch under way on a running daemon.
     """
     deadline, said, spec = Deadline(timeout), "", daemons.resolved(spec)
     watch, unit, next_unit_look = FailureWatch(), None, 0.0
+    rollouts: dict[str, RolloutWatch] = collections.defaultdict(RolloutWatch)
     while True:
         if fail_fast and deadline.elapsed >= next_unit_look:
             unit, next_unit_look = _unit_state(spec), deadline.elapsed + _UNIT_POLL_SECONDS
@@ -120,9 +165,17 @@ def wait(
         status = daemons.most_urgent(found)
         if status.summary != said:
             say(said := status.summary)
-        is_new = all(each.generation > after for each in found if each.host)
-        if (status.state == "serving" and is_new) or (for_daemon and status.host):
+        running = [each for each in found if each.host]
+        is_done = status.state == "serving" and all(
+            serves(each, after=after, of_replica=of_replica, replicas=replicas)
+            and not (for_rollout and (each.rollout or each.coordinator is None))
+            for each in running
+        )
+        if is_done or (for_daemon and status.host):
             return WaitResult(found, succeeded=True)
+        for each in running if for_rollout or fail_fast else ():
+            if failure := rollouts[each.spec].judge(each, deadline.elapsed):
+                return WaitResult(found, failure=failure)
         if fail_fast and (failure := watch.judge(status, unit)):
             return WaitResult(found, failure=failure)
         if deadline.has_passed:
@@ -130,7 +183,7 @@ def wait(
             return WaitResult(found, timed_out=True, failure=failure)
         # While systemd starts the daemon, any refusal on record is an earlier daemon's.
         is_starting = unit is not None and not unit.has_ended
-        if (one_launch and _has_launch_failed(status, after)) or (
+        if (one_launch and _has_launch_failed(status, after, of_replica)) or (
             not is_starting and _will_never_serve(spec, status, deadline)
         ):
             return WaitResult(found)
@@ -143,8 +196,12 @@ def _too_late(status: Status, unit: UnitState | None, deadline: Deadline) -> Fin
     return Finding(cause=Cause.NOT_LAUNCHED, message=message, remedy=remedy)
 
 
-def _has_launch_failed(status: Status, after: int) -> bool:
-    has_incident = status.last_incident is not None and status.last_incident.generation > after
+def _has_launch_failed(status: Status, after: int, of_replica: int | None) -> bool:
+    meant = (each for each in status.every_replica if of_replica in (None, each.replica))
+    down = (each for each in meant if each.state != "serving")
+    has_incident = any(
+        each.last_incident and each.last_incident.generation > after for each in down
+    )
     has_ended = status.host is None and status.state != "unknown"  # a silent one may be restarting
     return has_incident or has_ended or status.lacks_its_files
 

@@ -16,8 +16,9 @@ from trtd._cli.interruption import Interruption
     "--kill-rank",
     type=click.IntRange(min=0),
     metavar="RANK",
-    help="Also kill this rank and time the recovery. Requests fail until the model has loaded.",
+    help="Also kill this rank and time the recovery. Its replica is down for one load.",
 )
+@options.replica("With --kill-rank: the replica of that rank. Default: the first.")
 @click.option(
     "--report",
     "path",
@@ -30,6 +31,7 @@ from trtd._cli.interruption import Interruption
 def accept(
     spec: daemons.Deployment,
     kill_rank: int | None,
+    replica: int | None,
     path: Path,
     timeout: float | None,
     as_json: bool,
@@ -41,11 +43,13 @@ def accept(
     """
     from trtd._api.accept import AcceptanceRun
 
+    if replica is not None and kill_rank is None:
+        raise click.UsageError("--replica goes only with --kill-rank. Every replica is tried.")
     run, steps, passed = AcceptanceRun(spec, timeout, output.narrator(as_json)), [], False
     path.open("a").close()  # first, so that a wrong path costs no run
     Interruption()
     try:
-        for step in run.steps(kill_rank):
+        for step in run.steps(kill_rank, replica):
             steps.append(step)
             if not as_json:
                 output.say(f"{'passed' if step.passed else 'FAILED'}  {step.name}: {step.summary}")

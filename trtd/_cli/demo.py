@@ -9,6 +9,7 @@ import click
 
 from trtd._cli import output
 from trtd._cli.interruption import Interruption
+from trtd._spec.schema import MAX_SLOTS
 
 _MAX_HOSTS = 12  # their MPI daemons share one range of ports
 
@@ -25,7 +26,13 @@ _model = click.option(
     "--hosts",
     type=click.IntRange(1, _MAX_HOSTS),
     default=3,
-    help="Hosts with a rank each. Default: 3.",
+    help="Hosts with a rank each, for each replica. Default: 3.",
+)
+@click.option(
+    "--replicas",
+    type=click.IntRange(1, MAX_SLOTS - 1),
+    metavar="N",
+    help="Serve N replicas, behind HAProxy if that is installed.",
 )
 @click.option(
     "--spares", type=click.IntRange(0, _MAX_HOSTS), default=0, help="Further hosts, with no rank."
@@ -36,14 +43,26 @@ _model = click.option(
     type=click.Path(path_type=Path, file_okay=False),
     help="For demo.toml, the model and the logs. Default: a temporary folder.",
 )
-@click.option("--tour", is_flag=True, help="Show an answer and a recovery, and then end.")
+@click.option(
+    "--tour",
+    is_flag=True,
+    help="Show an answer, a recovery and with --replicas an update, and then end.",
+)
 def demo(
-    tiny: bool, model: str | None, hosts: int, spares: int, folder: Path | None, tour: bool
+    tiny: bool,
+    model: str | None,
+    hosts: int,
+    replicas: int | None,
+    spares: int,
+    folder: Path | None,
+    tour: bool,
 ) -> None:
     """Serve the reference model from several members on this machine, until Ctrl-C.
 
     It runs the real tritonserver under a real mpirun, and needs no GPU and no root.
     """
+    if hosts * (replicas or 1) > _MAX_HOSTS:
+        raise click.UsageError(f"--hosts times --replicas may be {_MAX_HOSTS} at most.")
     interruption = Interruption()
     try:
         from trtd._cli.tour import run
@@ -52,7 +71,7 @@ def demo(
         with contextlib.ExitStack() as stack:
             if folder is None:
                 folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="trtd-demo-")))
-            cluster = stack.enter_context(Cluster(folder, hosts, spares))
+            cluster = stack.enter_context(Cluster(folder, hosts, spares, replicas))
             run(cluster, interruption, tiny=tiny, model=model, tour=tour)
     except BaseException:
         if not interruption.has_come:  # an interrupted import may raise anything

@@ -16,8 +16,9 @@ _HEALTHY = "The log shows no failure."
 @click.command()
 @click.argument("words", nargs=-1, metavar="[FILE | --incident [GENERATION] [SPEC]]")
 @click.option("--incident", is_flag=True, help="Explain an incident. Default: the newest.")
+@options.replica("With --incident: only among this replica's.")
 @options.as_json
-def explain(words: tuple[str, ...], incident: bool, as_json: bool) -> None:
+def explain(words: tuple[str, ...], incident: bool, replica: int | None, as_json: bool) -> None:
     """Find the first cause of a failure in a log, with its line, rank, host and remedy.
 
     The log is FILE, or standard input. It may be Triton's, mpirun's, Slurm's, a container's or
@@ -26,7 +27,9 @@ def explain(words: tuple[str, ...], incident: bool, as_json: bool) -> None:
     from trtd._api.explain import of_file, of_incident
 
     if incident:
-        findings = of_incident(_chosen_incident(words))
+        findings = of_incident(_chosen_incident(words, replica))
+    elif replica is not None:
+        raise click.UsageError("--replica goes only with --incident.")
     elif len(words) > 1:
         raise click.UsageError("Give one FILE. For several: cat FILE... | trtctl explain")
     elif not words and (sys.stdin is None or sys.stdin.isatty()):
@@ -40,13 +43,13 @@ def explain(words: tuple[str, ...], incident: bool, as_json: bool) -> None:
     sys.exit(1 if errors(findings) else 0)
 
 
-def _chosen_incident(words: Sequence[str]) -> Incident:
+def _chosen_incident(words: Sequence[str], replica: int | None) -> Incident:
     generations = [word for word in words if word.isdecimal()]
     specs = [word for word in words if not word.isdecimal()]
     if len(generations) > 1 or len(specs) > 1:
         raise click.UsageError("--incident takes one GENERATION and one SPEC at most.")
     generation = click.INT(generations[0]) if generations else None
-    return incidents.fetch_one(specs[0] if specs else None, generation)
+    return incidents.fetch_one(specs[0] if specs else None, generation, replica)
 
 
 def _lines(finding: Finding) -> list[str]:

@@ -7,7 +7,7 @@ from trtd._causes import Cause
 from trtd._cli import options, output
 from trtd._core.incidents import Incident, phases
 from trtd._slurm.job_client import JobClient
-from trtd._words import local_time, one_line
+from trtd._words import generation_name, local_time, one_line
 
 _MILESTONES = {
     "fault": "the fault",
@@ -28,7 +28,10 @@ class _ListByDefault(click.Group):
         elif args[:1] and args[0] in ctx.help_option_names:
             return super().parse_args(ctx, args)
         before = ["", *args]
-        numbered = any(word.isdecimal() and before[i] != "--job" for i, word in enumerate(args))
+        numbered = any(
+            word.isdecimal() and before[i] not in ("--job", "--replica")
+            for i, word in enumerate(args)
+        )
         return super().parse_args(ctx, [command or ("show" if numbered else "list"), *rest])
 
 
@@ -39,28 +42,34 @@ def group() -> None:
 
 @group.command("list")
 @options.spec_or_job
+@options.replica("Only this replica's.")
 @options.as_json
-def list_incidents(spec: daemons.Deployment, as_json: bool) -> None:
+def list_incidents(spec: daemons.Deployment, replica: int | None, as_json: bool) -> None:
     """List the incidents, the newest last."""
-    found = incidents.fetch(spec)
+    found = incidents.fetch(spec, replica)
     if as_json:
         output.print_json({"incidents": list(map(_fields, found))})
         return
-    header = ("GENERATION", "TIME", "CAUSE", "HOST", "RANK", "RECOVERY")
-    output.print_lines(output.table(header, map(_row, found)) if found else ["No incidents."])
+    header = ["REPLICA", "GENERATION", "TIME", "CAUSE", "HOST", "RANK", "RECOVERY"]
+    first = 0 if any(each.replica for each in found) else 1
+    table = output.table(header[first:], (_row(each)[first:] for each in found))
+    output.print_lines(table if found else ["No incidents."])
 
 
 @group.command()
 @click.argument("generation", required=False)
 @options.spec_or_job
+@options.replica("Only among this replica's.")
 @options.as_json
-def show(generation: str | None, spec: daemons.Deployment, as_json: bool) -> None:
+def show(
+    generation: str | None, spec: daemons.Deployment, replica: int | None, as_json: bool
+) -> None:
     """Show the incident of a GENERATION, or the newest: its fault, last lines and timeline."""
     if generation is not None and not generation.isdecimal():
         if isinstance(spec, JobClient):
             raise click.UsageError("Give either SPEC or --job.")
         generation, spec = spec, generation
-    incident = incidents.fetch_one(spec, click.INT(generation))
+    incident = incidents.fetch_one(spec, click.INT(generation), replica)
     if as_json:
         output.print_json(_fields(incident))
     else:
@@ -69,11 +78,9 @@ def show(generation: str | None, spec: daemons.Deployment, as_json: bool) -> Non
 
 def lines(incident: Incident, *, last_lines: bool = True) -> list[str]:
     fault = incident.fault
+    name = generation_name(incident.generation.number, incident.replica).capitalize()
     shown = [
-        click.style(
-            f"Generation {incident.generation.number} failed at {local_time(fault.at)}.",
-            bold=True,
-        ),
+        click.style(f"{name} failed at {local_time(fault.at)}.", bold=True),
         *output.finding_lines([fault.finding]),
     ]
     if incident.streak > 1:
@@ -99,6 +106,7 @@ def _fields(incident: Incident) -> dict[str, object]:
     fault, finding = incident.fault, incident.fault.finding
     return {
         "generation": incident.generation.number,
+        "replica": incident.replica,
         "at": fault.at,
         "cause": finding.cause,
         "host": fault.host,
@@ -117,6 +125,7 @@ def _fields(incident: Incident) -> dict[str, object]:
 def _row(incident: Incident) -> list[str]:
     fault, seconds = incident.fault, _recovery_seconds(incident)
     return [
+        str(incident.replica or ""),
         str(incident.generation.number),
         local_time(fault.at),
         fault.finding.cause,

@@ -1,6 +1,7 @@
 """Commands that change a running deployment: restart, retry, drain, resume, quarantine and stop."""
 
 import sys
+from collections.abc import Iterable
 from functools import partial
 
 import click
@@ -10,7 +11,8 @@ from trtd._api import daemons, maintenance, operate
 from trtd._api.reload import ReloadReport
 from trtd._api.waiting import WaitResult
 from trtd._cli import options, output, reload
-from trtd._findings import by_importance, errors
+from trtd._daemon.protocol import Status
+from trtd._findings import Finding, by_importance, errors
 from trtd._slurm.job_client import JobClient
 from trtd._spec.hostlist import fold
 from trtd._words import local_time
@@ -34,9 +36,11 @@ def restart(
 
     Every host first checks what it would launch, `env_file` too, while the old ranks serve. If
     the model's files have changed, it restarts by a reload, which rolls back if they fail.
+    Replicas are replaced one at a time, and it returns when that rollout has ended.
     """
     daemon, say = daemons.connect(spec), output.narrator(as_json)
-    warn = (lambda _: None) if as_json else _warn
+    warnings: list[Finding] = []  # for the JSON
+    warn = warnings.extend if as_json else _warn
     result = operate.restart(daemon, timeout, force=force, wait=not no_wait, say=say, warn=warn)
     match result:
         case operate.Begun.RESTART:
@@ -44,17 +48,15 @@ def restart(
         case operate.Begun.RELOAD:
             _report(daemon, "The model's files have changed, so a reload has begun.", as_json)
         case ReloadReport() if as_json:
-            status = daemon.client.await_daemon()
-            findings = by_importance([*result.findings, *status.findings])
-            output.print_json(msgspec.structs.replace(status, findings=findings))
+            _print_status(daemon.client.await_daemon(), result.findings)
         case ReloadReport():
-            reload.tell(result)
+            reload.tell(result, has_replicas=bool(daemon.status.wanted_replicas))
         case WaitResult() if as_json:
-            output.print_json(result.statuses[0])
+            _print_status(result.statuses[0], [*filter(None, [result.failure]), *warnings])
         case WaitResult(succeeded=False):
             if result.timed_out:
                 output.say(f"Gave up after {timeout:g} s.", err=True)
-            _warn(errors(result.statuses[0].findings))
+            _warn([*filter(None, [result.failure]), *errors(result.statuses[0].findings)])
     sys.exit(0 if isinstance(result, operate.Begun) or result.succeeded else 1)
 
 
@@ -62,10 +64,13 @@ def restart(
 @options.spec_or_job
 @options.as_json
 def retry(spec: daemons.Deployment, as_json: bool) -> None:
-    """End a back-off, and launch now."""
+    """End a back-off, and launch now. With replicas, it ends that of each."""
     daemon = daemons.connect(spec)
-    if operate.retry(daemon):
-        _report(daemon, "The back-off has ended.", as_json)
+    if replicas := operate.retry(daemon):
+        whose = (
+            f" of {output.numbered('replica', replicas)}" if daemon.status.wanted_replicas else ""
+        )
+        _report(daemon, f"The back-off{whose} has ended.", as_json)
     else:
         _report(daemon, f"There is no back-off to end. {daemon.status.summary}", as_json)
 
@@ -183,6 +188,11 @@ def _report(daemon: daemons.Daemon, sentence: str, as_json: bool) -> None:
         output.print_json(daemon.client.await_daemon())
     else:
         output.say(sentence)
+
+
+def _print_status(status: Status, first: Iterable[Finding]) -> None:
+    findings = by_importance([*first, *status.findings])
+    output.print_json(msgspec.structs.replace(status, findings=findings))
 
 
 def _report_on_host(found: list[maintenance.Listing], predicate: str, as_json: bool) -> None:

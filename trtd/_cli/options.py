@@ -9,6 +9,7 @@ import click
 
 from trtd._api.daemons import Deployment
 from trtd._slurm.job_client import JobClient
+from trtd._spec.schema import MAX_REPLICAS
 
 F = TypeVar("F", bound=Callable[..., Any])
 JOB_ID = click.IntRange(1, 1 << 32)
@@ -50,6 +51,14 @@ def _refuse_nan(_: click.Context, __: click.Parameter, seconds: float | None) ->
 
 
 as_json = click.option("--json", "as_json", is_flag=True, callback=_note_json, help="Print JSON.")
+
+
+def replica(help_text: str) -> Callable[[F], F]:
+    return click.option(
+        "--replica", type=click.IntRange(1, MAX_REPLICAS), metavar="N", help=help_text
+    )
+
+
 timeout = click.option(
     "--timeout",
     type=click.FloatRange(min=0),

@@ -14,6 +14,7 @@ from trtd._words import count, one_line
 
 if TYPE_CHECKING:
     from trtd._api.plan import Preview
+    from trtd._planning.layout import HostPlacement
 
 
 @click.command()
@@ -56,23 +57,47 @@ def lines(planned: "Preview") -> list[str]:
         return [f"There is no plan. {planned.basis}".strip()]
     rows = [
         [
+            str(each.replica),
             placement.host,
-            "head" if placement.host == layout.head else "worker",
+            "head" if placement.host == each.layout.head else "worker",
             output.numbered("rank", placement.ranks),
-            output.numbered("GPU", [gpu.index for gpu in placement.gpus[: placement.rank_count]]),
+            output.numbered("GPU", _gpu_indices(placement)),
+            (each.endpoints.http or "") if placement.host == each.layout.head else "",
         ]
-        for placement in layout.placements
+        for each in planned.replicas
+        for placement in each.layout.placements
     ]
-    rows += [[fold(planned.spares), "spare", "", ""]] if planned.spares else []
+    rows += [["", fold(planned.spares), "spare", "", "", ""]] if planned.spares else []
+    header = ("REPLICA", "HOST", "ROLE", "RANKS", "GPUS", "HTTP")
+    shown = slice(None) if planned.wanted_replicas else slice(1, -1)
     size = f"{count(layout.shape.world_size, 'rank')} on {count(len(layout.placements), 'host')}"
+    if planned.wanted_replicas:
+        size = f"{count(len(planned.replicas), 'replica')} of {size}"
     ports = ", ".join(f"{name} {number}" for name, number in planned.ports.items())
     return [
         one_line(f"{layout.shape}: {size}, gpus_per_node {layout.gpus_per_node}. {planned.basis}"),
         "",
-        *output.table(("HOST", "ROLE", "RANKS", "GPUS"), rows),
+        *output.table(header[shown], (row[shown] for row in rows)),
         "",
+        *([one_line(_room_sentence(planned))] if planned.wanted_replicas else []),
         f"Ports: {ports}",
     ]
+
+
+def _room_sentence(planned: "Preview") -> str:
+    if planned.next_copy:
+        return (
+            f"One more copy fits, on {fold(planned.next_copy.hosts)}. So a change loads each new "
+            "copy before the old one leaves."
+        )
+    cost = "takes one replica out at a time"
+    if len(planned.replicas) == 1:
+        cost = "costs a load with no service"
+    return f"No further copy fits. So a change {cost}."
+
+
+def _gpu_indices(placement: "HostPlacement") -> list[int]:
+    return [gpu.index for gpu in placement.gpus[: placement.rank_count]]
 
 
 def _slurm_lines(planned: "Preview") -> list[str]:
@@ -103,6 +128,18 @@ def _fields(planned: "Preview") -> dict[str, object]:
             }
             for each in planned.ranks
         ],
+        "replicas": [
+            {
+                "replica": each.replica,
+                "head": each.layout.head,
+                "slot": each.slot,
+                "endpoints": each.endpoints,
+                "hosts": each.layout.hosts,
+                "gpus": [_gpu_indices(placement) for placement in each.layout.placements],
+            }
+            for each in planned.replicas
+        ],
+        "room_for_a_copy": planned.next_copy is not None,
         "ports": planned.ports,
         "sbatch": planned.sbatch,
         "findings": planned.findings,

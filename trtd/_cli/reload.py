@@ -33,6 +33,14 @@ _OF_A_DRY_RUN: dict[ReloadResult, str] = {
     "switched": "A reload would stop the ranks and launch the model anew.",
     "refused": "A reload would be refused.",
 }
+# In their place with replicas, where the others may serve on after a failure.
+_WITH_REPLICAS = {
+    _SENTENCES["applied"]: "The change is in effect, and no replica was launched anew.",
+    _SENTENCES["rolled-back"]: "The new revision failed, and the rollout has gone back.",
+    _SENTENCES["failed"]: "The reload has not succeeded. `trtctl status` shows what serves.",
+    _OF_A_ROLLBACK["failed"]: "The rollback has not succeeded. `trtctl status` shows what serves.",
+    _OF_A_DRY_RUN["switched"]: "A reload would replace the replicas, one at a time.",
+}
 
 
 @click.command()
@@ -47,7 +55,8 @@ def reload(spec: daemons.Deployment, timeout: float | None, dry_run: bool, as_js
 
     Every host checks the change while the old revision serves. A new revision is launched once,
     and if it gives no token the old one comes back. A change of hosts, timeouts or key needs no
-    relaunch. Run it on one host. It exits 1 unless the change is in effect.
+    relaunch. Replicas are replaced one at a time, and it returns when that rollout has ended.
+    Run it on one host. It exits 1 unless the change is in effect.
     """
     if dry_run:
         _run(spec, timeout, as_json, ReloadFollower.run_dry, _OF_A_DRY_RUN)
@@ -82,8 +91,11 @@ def _run(
     run: Callable[[ReloadFollower], ReloadReport],
     sentences: Mapping[ReloadResult, str],
 ) -> NoReturn:
+    has_replicas = False
     try:
-        report = run(follower(daemons.connect(spec), timeout, as_json))
+        daemon = daemons.connect(spec)
+        has_replicas = bool(daemon.status.wanted_replicas)
+        report = run(follower(daemon, timeout, as_json))
     except TrtdError as error:
         if not as_json:
             raise  # it has lost sight of the reload, and cannot say how that ended
@@ -91,10 +103,16 @@ def _run(
     if as_json:
         output.print_json(report)
     else:
-        tell(report, sentences)
+        tell(report, sentences, has_replicas=has_replicas)
     sys.exit(0 if report.succeeded else 1)
 
 
-def tell(report: ReloadReport, sentences: Mapping[ReloadResult, str] = _SENTENCES) -> None:
+def tell(
+    report: ReloadReport, sentences: Mapping[ReloadResult, str] = _SENTENCES, *, has_replicas: bool
+) -> None:
     output.print_findings(errors(report.findings), err=True)
-    output.say(sentences[report.result], err=not report.succeeded)
+    sentence = sentences[report.result]
+    output.say(
+        _WITH_REPLICAS.get(sentence, sentence) if has_replicas else sentence,
+        err=not report.succeeded,
+    )

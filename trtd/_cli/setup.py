@@ -86,6 +86,7 @@ def install(bin_dir: Path | None, force: bool, root: Path | None, as_json: bool)
 @click.argument("repository", type=click.Path(readable=False))
 @click.argument("spec", required=False)
 @click.option("--hosts", metavar="LIST", help="Such as 'gpu[01-05]'. Default: this host.")
+@click.option("--replicas", type=int, metavar="N", help="Serve N copies behind a load balancer.")
 @click.option(
     "--server",
     type=click.Choice(SERVER_NAMES),

@@ -9,14 +9,13 @@ import click
 import msgspec
 
 from trtd._api import daemons, waiting
-from trtd._cli import options, output
+from trtd._cli import options, output, replica_table
 from trtd._core.view import MemberView
 from trtd._daemon.protocol import Status
 from trtd._spec.hostlist import fold
-from trtd._words import local_time, one_line
+from trtd._words import generation_name, local_time, one_line, spans
 
 _WATCH_SECONDS = 0.25
-_COLUMNS = ("HOSTS", "ROLE", "RANKS", "GPUS", "GPU TYPE", "TRTD")
 _COLOURS = {"serving": "green", "refused": "red", "failed": "red", "stopped": "red"}
 
 
@@ -24,16 +23,17 @@ _COLOURS = {"serving": "green", "refused": "red", "failed": "red", "stopped": "r
 @options.spec_or_job
 @options.as_json
 @click.option("--watch", is_flag=True, help="Show each change, until Ctrl-C.")
-def status(spec: daemons.Deployment, as_json: bool, watch: bool) -> None:
-    """Show a deployment, or all on this host. Exits 0 only when serving."""
+@click.option("--all", "every", is_flag=True, help="Show each replica, also where many are alike.")
+def status(spec: daemons.Deployment, as_json: bool, watch: bool, every: bool) -> None:
+    """Show a deployment, or all on this host. Exits 0 only when serving, with any replica."""
     found = daemons.statuses(spec)
-    _show(found, spec, as_json=as_json, watch=watch)
+    _show(found, spec, as_json=as_json, watch=watch, every=every)
     with contextlib.suppress(KeyboardInterrupt):
         while watch:
             time.sleep(_WATCH_SECONDS)
             before, found = found, daemons.statuses(spec)
             if found != before:
-                _show(found, spec, as_json=as_json, watch=watch)
+                _show(found, spec, as_json=as_json, watch=watch, every=every)
     sys.exit(0 if daemons.most_urgent(found).state == "serving" else 1)
 
 
@@ -41,26 +41,42 @@ def status(spec: daemons.Deployment, as_json: bool, watch: bool) -> None:
 @options.spec_or_job
 @options.timeout
 @click.option("--after", type=int, default=0, metavar="N", help="Wait for a generation above N.")
+@click.option(
+    "--replicas", type=click.IntRange(min=1), metavar="N", help="Wait only until N replicas serve."
+)
+@click.option("--rollout", is_flag=True, help="Also wait until any rollout has ended.")
 @click.option("--daemon", is_flag=True, help="Wait only until this host's daemon answers.")
 @click.option(
     "--fail-fast",
     is_flag=True,
-    help=f"Also give up once {waiting.MAX_FAILED_LAUNCHES} launches in a row have failed, or the "
-    "unit trtd@NAME has ended or keeps crashing.",
+    help=f"Also give up once {waiting.MAX_FAILED_LAUNCHES} launches in a row have failed, a "
+    "rollout is stuck, or the unit trtd@NAME has ended or keeps crashing.",
 )
 @options.as_json
 def wait(
     spec: daemons.Deployment,
     timeout: float | None,
     after: int,
+    replicas: int | None,
+    rollout: bool,
     daemon: bool,
     fail_fast: bool,
     as_json: bool,
 ) -> None:
-    """Wait until a deployment serves. Exits 1 at the timeout, a refusal, or a job's end."""
+    """Wait until a deployment serves, with all its replicas.
+
+    Exits 1 at the timeout, a refusal or a job's end, and with --rollout if that is stuck.
+    """
     say = output.narrator(as_json)
     result = waiting.wait(
-        spec, timeout, after=after, for_daemon=daemon, fail_fast=fail_fast, say=say
+        spec,
+        timeout,
+        after=after,
+        replicas=replicas,
+        for_rollout=rollout,
+        for_daemon=daemon,
+        fail_fast=fail_fast,
+        say=say,
     )
     found = result.statuses
     if result.failure:
@@ -76,64 +92,86 @@ def wait(
     sys.exit(0 if result.succeeded else 1)
 
 
-def lines(status: Status) -> list[str]:
-    state = click.style(status.state, fg=_COLOURS.get(status.state, "yellow"), bold=True)
+def lines(status: Status, *, every: bool = False) -> list[str]:
+    is_short = status.state == "serving" and not waiting.serves(status)
+    colour = "yellow" if is_short else _COLOURS.get(status.state, "yellow")
+    state = click.style(status.state, fg=colour, bold=True)
     name = f"{one_line(status.deployment)}: " if status.deployment else ""
     shown = [f"{name}{state}", one_line(status.summary), *_facts(status)]
-    if status.head:
-        shown += ["", *output.table(_COLUMNS, _rows(status))]
+    if status.wanted_replicas and status.replicas:
+        shown += ["", *replica_table.lines(status, every=every)]
+    if status.coordinator:
+        has = "REPLICAS" if status.wanted_replicas else "RANKS"
+        columns = ("HOSTS", "ROLE", has, "GPUS", "GPU TYPE", "TRTD")
+        shown += ["", *output.table(columns, _rows(status))]
     findings = [finding for finding in status.findings if finding.message != status.summary]
     if findings:
         return [*shown, "", *output.finding_lines(findings)]
     return [*shown, *(one_line(finding.remedy) for finding in status.findings)]
 
 
-def _show(found: list[Status], spec: daemons.Deployment, *, as_json: bool, watch: bool) -> None:
+def _show(
+    found: list[Status],
+    spec: daemons.Deployment,
+    *,
+    as_json: bool,
+    watch: bool,
+    every: bool = False,
+) -> None:
     if as_json:
         fields = msgspec.to_builtins(daemons.most_urgent(found))
-        every = {"deployments": found} if spec is None or len(found) > 1 else {}
-        output.print_json(fields | every, on_one_line=watch)
+        listed = {"deployments": found} if spec is None or len(found) > 1 else {}
+        output.print_json(fields | listed, on_one_line=watch)
         return
     if watch:
         click.clear()  # only on a terminal
         click.echo(f"--- {time.strftime('%F %T')}")
-    click.echo("\n\n".join("\n".join(lines(each)) for each in found))
+    click.echo("\n\n".join("\n".join(lines(each, every=every)) for each in found))
 
 
 def _facts(status: Status) -> list[str]:
     facts: dict[str, str] = {}
     endpoints = status.endpoints
+    is_single = not status.wanted_replicas  # else each replica has its own, in its row
+    if endpoints.url and is_single:
+        facts["URL"] = endpoints.url
     if endpoints.url:
-        facts["URL"], facts["Model name"] = endpoints.url, endpoints.model_name or ""
-    if endpoints.http:
+        facts["Model name"] = endpoints.model_name or ""
+    if endpoints.http and is_single:
         facts["Endpoints"] = ", ".join([f"HTTP {endpoints.http}", *endpoints.besides_http])
     if status.parallelism:
         facts["Model"] = f"{status.parallelism}, gpus_per_node {status.gpus_per_node}"
     if status.revision:
         facts["Revision"] = f"{status.revision}, from {status.repository}"
-    if status.retry_at:
+    if status.leader:
+        facts["Leader"] = status.leader
+    if status.retry_at and is_single:
         at = time.strftime("%T", time.localtime(status.retry_at))
         facts["Next launch"] = f"at {at}, or now with `trtctl retry`"
     if last := status.last_incident:
         when = local_time(last.at)
         where = f" on {last.host}" if last.host else ""
-        facts["Last incident"] = f"{when}, generation {last.generation}: {last.cause}{where}"
+        which = generation_name(last.generation, last.replica)
+        facts["Last incident"] = f"{when}, {which}: {last.cause}{where}"
     return [f"  {name + ':':15}{one_line(text)}" for name, text in facts.items()]
 
 
 def _rows(status: Status) -> list[list[str]]:
     """Return one row for each set of hosts that are alike, the head first."""
-    ranks: dict[str, list[int]] = {}
-    for rank in status.ranks:
-        ranks.setdefault(rank.host, []).append(rank.rank)
+    numbers: dict[str, set[int]] = {}  # of each host's ranks, or of its replicas
+    for each in status.every_replica:
+        for rank in each.ranks:
+            number = each.replica if status.wanted_replicas else rank.rank
+            numbers.setdefault(rank.host, set()).add(number)
     groups: dict[tuple[str, ...], list[str]] = {}
     for member in status.members:
         alike = (member.role, _gpus(member), member.gpu_name, member.version or "")
         groups.setdefault(alike, []).append(member.host)
     rows = []
     for (role, *others), hosts in sorted(groups.items(), key=lambda each: each[0][0] != "head"):
-        own = sorted(rank for host in hosts for rank in ranks.get(host, ()))
-        rows.append([fold(hosts), role, output.numbered("rank", own), *others])
+        own = sorted({number for host in hosts for number in numbers.get(host, ())})
+        has = spans(own) if status.wanted_replicas else output.numbered("rank", own)
+        rows.append([fold(hosts), role, has, *others])
     return rows
 
 

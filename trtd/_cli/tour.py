@@ -1,4 +1,4 @@
-"""What `trtctl demo` prints and does: the plan, the start, and the tour of a recovery."""
+"""What `trtctl demo` prints and does: the plan, the start, a recovery and an update."""
 
 import shlex
 import sys
@@ -11,22 +11,26 @@ from rich.console import Console
 from rich.progress import Progress
 
 from trtd._api import daemons, waiting
+from trtd._api.haproxy import ProxySettings
 from trtd._api.incidents import fetch_one
 from trtd._api.plan import preview
+from trtd._api.proxy_config import proxy_config
+from trtd._api.reload import ReloadFollower
 from trtd._causes import Cause
-from trtd._cli import incidents, output, plan, status
+from trtd._cli import incidents, output, plan, reload, status
 from trtd._cli.interruption import Interruption
 from trtd._daemon.protocol import Status
-from trtd._demo.client import stream_answer
-from trtd._demo.cluster import Cluster
-from trtd._findings import ConditionError, TrtdError, refusal
-from trtd._words import one_line
+from trtd._demo.client import SteadyClient, stream_answer
+from trtd._demo.cluster import Cluster, find_haproxy
+from trtd._findings import ConditionError, TrtdError, by_importance, refusal
+from trtd._words import count, one_line
 
 if TYPE_CHECKING:
     from trtd._demo.reference.source import WeightsSource
 
 _QUESTION = "What is the capital of France, and what is it known for?"
 _TOKENS = 48
+_CLIENT_TOKENS = 4
 _WATCH_SECONDS = 0.25
 
 
@@ -44,10 +48,11 @@ def run(
     serving = _until_serving(cluster, interruption, after=0, fail_fast=tour)
     _heading(f"$ trtctl status {shlex.quote(spec)}")
     output.print_lines(status.lines(serving))
+    proxy = _start_proxy(cluster) if cluster.replicas else None
     if tour:
-        _tour(cluster, interruption, serving, is_tiny=source.name == "tiny")
+        _tour(cluster, interruption, serving, proxy, is_tiny=source.name == "tiny")
     else:
-        _stay_up(cluster, interruption, serving)
+        _stay_up(cluster, interruption, serving, proxy)
 
 
 def weights(*, tiny: bool, model: str | None, fall_back: bool) -> "WeightsSource":
@@ -79,7 +84,26 @@ def build(source: "WeightsSource", folder: Path, ranks: int) -> Path:
         )
 
 
-def _tour(cluster: Cluster, interruption: Interruption, serving: Status, *, is_tiny: bool) -> None:
+def _start_proxy(cluster: Cluster) -> str | None:
+    """Put HAProxy in front of the replicas, and return its address. None if it is not installed."""
+    if (program := find_haproxy()) is None:
+        output.say("HAProxy is not installed, so clients have to choose a replica.", err=True)
+        return None
+    spec, address = str(cluster.spec_path), cluster.proxy_address
+    _heading(f"$ trtctl proxy-config {shlex.quote(spec)} --http {address} > haproxy.cfg")
+    cluster.start_haproxy(program, proxy_config(spec, (), ProxySettings(http=address)).text)
+    output.say(f"HAProxy runs with that, at {address}.")
+    return address
+
+
+def _tour(
+    cluster: Cluster,
+    interruption: Interruption,
+    serving: Status,
+    proxy: str | None,
+    *,
+    is_tiny: bool,
+) -> None:
     from trtd._demo.reference.weights import chat_prompt
 
     prompt = "Once upon a time" if is_tiny else chat_prompt(_QUESTION)
@@ -87,7 +111,8 @@ def _tour(cluster: Cluster, interruption: Interruption, serving: Status, *, is_t
     before = _stream(serving, prompt, interruption)
 
     victim = serving.ranks[-1]
-    _heading(f"Killing rank {victim.rank} on {victim.host} with SIGKILL")
+    whose = " of replica 1" if cluster.replicas else ""
+    _heading(f"Killing rank {victim.rank}{whose} on {victim.host} with SIGKILL")
     cluster.kill_rank(victim.pid or 0)
     serving = _until_serving(cluster, interruption, after=serving.generation, fail_fast=True)
     _heading("$ trtctl incidents show")
@@ -98,16 +123,54 @@ def _tour(cluster: Cluster, interruption: Interruption, serving: Status, *, is_t
             Cause.DEMO_ANSWER_CHANGED, "The answer is not the same.", "Please report this."
         )
 
+    client = (
+        _roll_update(cluster, interruption, serving, proxy, prompt) if cluster.replicas else None
+    )
+
     _heading("That was the tour")
     output.say(f"To keep a cluster up until Ctrl-C, run: {_trtctl()} demo --dir /tmp/trtd-demo")
     output.say("For real hosts, see docs/systemd.md.")
+    if client:
+        output.print_findings(
+            (each.as_warning() for each in by_importance(client.failures)), err=True
+        )
+        failed = count(len(client.failures), "failed request")
+        _heading(f"The client counted {failed} during the update, out of {client.requests}.")
 
 
-def _stay_up(cluster: Cluster, interruption: Interruption, serving: Status) -> None:
+def _roll_update(
+    cluster: Cluster, interruption: Interruption, serving: Status, proxy: str | None, prompt: str
+) -> SteadyClient:
+    """Reload with a new version while a client asks, and return that client."""
+
+    def endpoint() -> str:
+        return proxy or daemons.statuses(serving.spec)[0].endpoints.http or "nowhere"
+
+    def say(sentence: str) -> None:
+        interruption.sleep(0)
+        output.say(sentence)
+
+    route = "through HAProxy" if proxy else "a replica that the status names"
+    _heading(f"An update, while a client asks {route} with no pause and no retry")
+    output.say(f"The spec now points to {cluster.write_update()}.")
+    expected = "".join(stream_answer(endpoint(), prompt, _CLIENT_TOKENS))
+    _heading("$ trtctl reload")
+    with SteadyClient(endpoint, prompt, _CLIENT_TOKENS, expected) as client:
+        daemon = daemons.connect(serving.spec)
+        report = ReloadFollower(daemon, None, say=say, warn=output.print_findings).run()
+    if not report.succeeded:
+        raise TrtdError(*report.findings)
+    reload.tell(report, has_replicas=True)
+    return client
+
+
+def _stay_up(
+    cluster: Cluster, interruption: Interruption, serving: Status, proxy: str | None
+) -> None:
     spec = shlex.quote(serving.spec)
     body = """'{"text_input": "Once upon a time", "max_tokens": 20}'"""
     _heading("The cluster stays up until Ctrl-C. In another terminal, try:")
-    output.say(f"  curl {serving.endpoints.http}/v2/models/ensemble/generate -d {body}")
+    output.say(f"  curl {proxy or serving.endpoints.http}/v2/models/ensemble/generate -d {body}")
     output.say(f"  kill -KILL {serving.ranks[-1].pid}    # rank {serving.ranks[-1].rank}")
     output.say(f"  {_trtctl()} status {spec}")
     output.say(f"  {_trtctl()} incidents {spec}")
@@ -129,16 +192,17 @@ def _until_serving(
     while True:
         ended = cluster.newly_ended()
         seen = daemons.statuses(str(cluster.spec_path))[0]
-        if seen.state == "serving" and seen.generation > after:
+        if waiting.serves(seen, after=after, of_replica=1):
             output.say(seen.summary)
             return seen
-        if any(code > 0 for _, code in ended) or (fail_fast and (ended or seen.state == "backoff")):
-            if seen.state in ("backoff", "refused", "failed"):
+        is_backing_off = any(each.state == "backoff" for each in seen.every_replica)
+        if any(code > 0 for _, code in ended) or (fail_fast and (ended or is_backing_off)):
+            if is_backing_off or seen.state in ("refused", "failed"):
                 raise TrtdError(*seen.findings)
             raise refusal(
                 Cause.DEMO_FAILED, "A member has ended.", f"Read {cluster.log_of(ended[0][0])}."
             )
-        if seen.head and seen.state != "serving" and seen.summary != said:
+        if seen.coordinator and not waiting.serves(seen) and seen.summary != said:
             output.say(said := seen.summary)
         interruption.sleep(waiting.POLL_SECONDS / 2)
 

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 
 import msgspec
 
@@ -19,6 +19,21 @@ from trtd._planning.names import Generation
 Ask = Callable[[str, Order], Awaitable[HostProgress]]
 STEP_DEADLINE = 15.0
 _INTERVAL = 0.2
+
+
+async def run_each(layouts: Sequence[Layout], ask: Ask) -> Result:
+    """Test one layout after another, until one fails. Of NCCL's results, the slowest counts."""
+    results: list[Result] = []
+    for layout in layouts:
+        results.append(await run(layout, ask))
+        if errors(results[-1].findings):
+            break
+    passed = (each.nccl for each in results if each.nccl)
+    return Result(
+        findings=tuple(dict.fromkeys(finding for each in results for finding in each.findings)),
+        links=tuple(link for each in results for link in each.links),
+        nccl=min(passed, key=lambda each: each.bus_bytes_per_second, default=None),
+    )
 
 
 async def run(layout: Layout, ask: Ask) -> Result:

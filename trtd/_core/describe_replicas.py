@@ -29,7 +29,7 @@ from trtd._findings import Finding, by_importance, errors
 from trtd._planning.inventory import Gpu
 from trtd._planning.planner import merge
 from trtd._spec.hostlist import fold
-from trtd._words import count
+from trtd._words import count, spans
 
 # The deployment's state is that of its replica which comes first here.
 _BEST_FIRST: tuple[LiveState, ...] = (
@@ -57,11 +57,8 @@ def of_leader(
     copies = [each for each in phase.copies if not (each.is_retiring and _is_gone(each))]
     views = {_replica(each, goal): each for each in copies}
     replicas = _with_missing(list(views), goal.replicas)
-    first = min(replicas, key=lambda each: (_BEST_FIRST.index(each.state), each.is_retiring))
+    first = best(replicas)
     shown = views.get(first)
-    of_copies = [
-        f for each in copies if each.view and not each.is_retiring for f in each.view.findings
-    ]
     off = head.membership.switched_off(config, persistent.drained_hosts, now)
     progress = _rollout(goal, phase, copies)
     findings = by_importance(
@@ -70,7 +67,7 @@ def of_leader(
             *describe.of_hosts(head, config, answering, off, now),
             *(suspects.finding(each.set_aside) for each in answering.values() if each.set_aside),
             *_of_the_pool(phase, copies, answering, goal),
-            *(each for each in of_copies if each.cause not in _OF_THE_DEPLOYMENT),
+            *_of_copies(copies),
         ]
     )
     findings = by_importance(map(describe.as_shown, findings))
@@ -109,7 +106,7 @@ def of_leader(
 
 def of_member(member: Member, config: Config) -> View:
     """Return what a member with no leader knows of the deployment: the copies on its host."""
-    alone, own_views = describe.describe_alone(member, config), _hosted(member, config)
+    alone, own_views = describe.describe_alone(member, config), hosted(member, config)
     view = msgspec.structs.replace(
         alone, replicas=tuple(own_views), wanted_replicas=config.replicas
     )
@@ -129,7 +126,7 @@ def of_member(member: Member, config: Config) -> View:
     )
 
 
-def _hosted(member: Member, config: Config) -> list[ReplicaView]:
+def hosted(member: Member, config: Config) -> list[ReplicaView]:
     """Return the copies on this host, as far as the host knows them by itself."""
     goal = Goal(replicas=config.replicas or 1, target=member.target)
     seen = (
@@ -142,6 +139,11 @@ def _hosted(member: Member, config: Config) -> list[ReplicaView]:
         for each in member.copies
     )
     return [_replica(each, goal, is_heard=True) for each in seen]
+
+
+def best(replicas: Sequence[ReplicaView]) -> ReplicaView:
+    """Return the first of those that are nearest to serving."""
+    return min(replicas, key=lambda each: (_BEST_FIRST.index(each.state), each.is_retiring))
 
 
 def _is_gone(each: ObservedCopy) -> bool:
@@ -219,6 +221,18 @@ def _rollout(goal: Goal, phase: Leading, copies: Sequence[ObservedCopy]) -> Roll
     )
 
 
+def _of_copies(copies: Sequence[ObservedCopy]) -> Iterator[Finding]:
+    """Yield what the copies' heads have found, each once and with the replicas that it concerns."""
+    replicas: dict[Finding, set[int]] = {}
+    for each in copies:
+        for finding in each.view.findings if each.view and not each.is_retiring else ():
+            if finding.cause not in _OF_THE_DEPLOYMENT:
+                replicas.setdefault(finding, set()).add(each.copy.replica)
+    for finding, numbers in replicas.items():
+        whose = f"replica{'s' * (len(numbers) > 1)} {spans(sorted(numbers))}"
+        yield msgspec.structs.replace(finding, message=f"{finding.message} This concerns {whose}.")
+
+
 def _of_the_pool(
     phase: Leading, copies: Sequence[ObservedCopy], answering: dict[str, MemberReport], goal: Goal
 ) -> Iterator[Finding]:
@@ -228,12 +242,7 @@ def _of_the_pool(
     if wait.shortage is not None:
         yield from wait.shortage if not placed else (each for each in wait.shortage if each.where)
     if wait.shortage is not None and placed:
-        yield Finding(
-            cause=Cause.TOO_FEW_REPLICAS,
-            severity="warning",
-            message=f"The hosts have free GPUs for only {len(placed)} of {goal.replicas} replicas.",
-            remedy="Add hosts or GPUs, bring back those that are away, or lower `replicas`.",
-        )
+        yield rollout.too_few(len(placed), goal.replicas)
     is_loading = any(each.stage in (Stage.LOADING, Stage.READY) for each in copies)
     if not is_loading and (held := rollout.held(wait)):
         yield held.as_warning()

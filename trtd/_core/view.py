@@ -155,6 +155,27 @@ class View(msgspec.Struct, frozen=True, kw_only=True):
         return self.leader if self.wanted_replicas else self.head
 
     @property
+    def every_replica(self) -> tuple[ReplicaView, ...]:
+        """The replicas. A deployment without the key `replicas` is its own only one."""
+        if self.wanted_replicas:
+            return self.replicas
+        only = ReplicaView(
+            replica=1,
+            state=self.state,
+            summary=self.summary,
+            generation=self.generation,
+            revision=self.revision,
+            head=self.head,
+            hosts=tuple(dict.fromkeys(rank.host for rank in self.ranks)),
+            endpoints=self.endpoints,
+            ranks=self.ranks,
+            last_incident=self.last_incident,
+            failures=self.failures,
+            retry_at=self.retry_at,
+        )
+        return (only,)
+
+    @property
     def lacks_its_files(self) -> bool:
         """Whether it waits for files of the launch, which only an operator can put right."""
         causes = {finding.cause for finding in errors(self.findings)}

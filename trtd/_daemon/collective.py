@@ -12,7 +12,7 @@ from trtd._collective import coordinator
 from trtd._collective.messages import HostProgress, Order
 from trtd._collective.participant import Participant
 from trtd._collective.result import Result
-from trtd._core.head.state import Head
+from trtd._core.head.state import Head, Leading
 from trtd._daemon.shell import Shell
 from trtd._findings import Finding, TrtdError, refusal
 from trtd._host import gpu_readings, gpus
@@ -58,7 +58,7 @@ class Collective:
                 raise _refusal(
                     "This host is not ready for a test, or is still in another.", shell.host
                 )
-            if order.nccl and shell.node.member.grant:
+            if order.nccl and self._has_grant():
                 return HostProgress(released=True, no_gpus=_IN_USE)
             participant = self._participant = Participant(
                 shell.launch_spec, shell.host, shell.launch_inputs, order, self._tasks
@@ -83,38 +83,56 @@ class Collective:
             participant.give_up_gpus(_NOT_FREE)
 
     def _give_way(self) -> None:
-        if self._participant and self._participant.needs_gpus and self._shell.node.member.grant:
+        if self._participant and self._participant.needs_gpus and self._has_grant():
             self._participant.give_up_gpus(_IN_USE)
+
+    def _has_grant(self) -> bool:
+        return any(each.node.member.grant for each in (self._shell, *self._shell.copies.values()))
 
     async def _lead(self) -> None:
         if not launcher_for(self._shell.launch_spec).uses_mpi:
             self._result = Result(findings=(_NO_MPI,))
-        elif layout := await self._layout():
-            self._result = await coordinator.run(layout, self._ask)
+        elif layouts := await self._layouts():
+            self._result = await coordinator.run_each(layouts, self._ask)
         else:
             error = _refusal(f"There is no plan to test. {self._shell.view().summary}")
             self._result = Result(findings=error.findings)
 
-    async def _layout(self) -> Layout | None:
-        """Return the layout to test, waiting for the next plan if one is due.
+    async def _layouts(self) -> list[Layout]:
+        """Return the layout to test, or that of each replica. It waits for a plan that is due.
 
         A model that keeps failing is the usual reason to test, and has no plan between its tries.
         """
         while head := self._shell.node.head:
-            if layout := head.gang.layout if head.gang else head.plan.layout:
-                return layout
-            if head.unschedulable:
+            if layouts := _planned(head):
+                return layouts
+            phase = head.phase
+            if (
+                phase.wait.shortage is not None
+                if isinstance(phase, Leading)
+                else head.unschedulable
+            ):
                 return self._with_drained_hosts(head)
             self._changed.clear()
             await self._changed.wait()
-        return None
+        return []
 
-    def _with_drained_hosts(self, head: Head) -> Layout | None:
+    def _with_drained_hosts(self, head: Head) -> list[Layout]:
         """Return the layout after a `resume`. A host may be drained to free GPUs for the test."""
         config = self._shell.node.config
         reports = head.membership.answering(config, self._shell.now())
         inventories = {host: each.inventory for host, each in reports.items() if each.inventory}
-        return plan(inventories, head.membership.constraints(config)).layout
+        layout = plan(inventories, head.membership.constraints(config)).layout
+        return [layout] if layout else []
+
+
+def _planned(head: Head) -> list[Layout]:
+    """Return the head's layout, or a leader's one for each set of hosts that has a copy."""
+    if isinstance(head.phase, Leading):
+        layouts = (each.copy.layout for each in head.phase.copies if not each.is_retiring)
+        return list({layout.hosts: layout for layout in layouts}.values())
+    layout = head.gang.layout if head.gang else head.plan.layout
+    return [layout] if layout else []
 
 
 def _refusal(message: str, where: str = "") -> TrtdError:

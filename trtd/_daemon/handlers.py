@@ -127,6 +127,8 @@ class RequestHandlers:
                 return kept if trusted else list(map(_without_lines, kept))
             case protocol.CanDoWithout(host):
                 return node.could_do_without(shell.node, host)
+            case protocol.WouldInterrupt(drained):
+                return node.would_interrupt(shell.node, drained)
             case protocol.GetInventory():
                 return await shell.inventory()
             case protocol.CountDeployments():

@@ -7,7 +7,7 @@ import queue
 import threading
 import time
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 import structlog
 from structlog.typing import EventDict, Processor, WrappedLogger
@@ -15,6 +15,7 @@ from structlog.typing import EventDict, Processor, WrappedLogger
 from trtd._causes import Cause
 from trtd._core.view import View
 from trtd._findings import Finding
+from trtd._spec.schema import CopySettings
 from trtd._words import one_line
 
 logger = structlog.get_logger()
@@ -88,6 +89,27 @@ class Narrator:
         if view.summary != self._summary:
             self._summary = view.summary
             logger.info(view.summary, state=view.state, generation=view.generation)
+
+
+class CopyNarrator:
+    """Logs each new summary of the copies on this host, with the number of its replica."""
+
+    def __init__(self) -> None:
+        self._summaries: dict[str, str] = {}
+
+    def tell(self, copies: Mapping[CopySettings, View]) -> None:
+        for copy, view in copies.items():
+            # Without a head, a copy only says that it waits for one.
+            if view.head and view.summary != self._summaries.get(copy.id):
+                self._summaries[copy.id] = view.summary
+                facts = {
+                    "replica": copy.replica,
+                    "state": view.state,
+                    "generation": view.generation,
+                }
+                logger.info(f"Replica {copy.replica}: {view.summary}", **facts)
+        for ended in self._summaries.keys() - {copy.id for copy in copies}:
+            del self._summaries[ended]
 
 
 def _sentence(_: WrappedLogger, level: str, event: EventDict) -> str:

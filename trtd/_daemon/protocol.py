@@ -29,6 +29,15 @@ class Status(View, frozen=True, kw_only=True):
     spec: str
     host: str | None  # whose daemon answered
 
+    @classmethod
+    def of(cls, view: View, *, deployment: str, spec: str, host: str) -> "Status":
+        """Return the status for a member's view. It lists a replica also without that key."""
+        fields = msgspec.structs.asdict(view)
+        fields["replicas"] = view.every_replica
+        if not view.wanted_replicas:
+            fields["ready_replicas"] = int(view.state == "serving")
+        return cls(**fields, deployment=deployment, spec=spec, host=host)
+
 
 class GetStatus(msgspec.Struct, frozen=True, tag="status"):
     """Answered by a Status."""
@@ -44,6 +53,12 @@ class CanDoWithout(msgspec.Struct, frozen=True, tag="can-do-without"):
     """Answered by whether this member is the head, and has a plan without that host."""
 
     host: str
+
+
+class WouldInterrupt(msgspec.Struct, frozen=True, tag="would-interrupt"):
+    """Answered by whether this is the leader, and a rollout would leave no replica serving."""
+
+    drained: str | None = None  # the host that is to be drained; None for any other change
 
 
 class GetInventory(msgspec.Struct, frozen=True, tag="inventory"):
@@ -91,6 +106,7 @@ class GetLog(msgspec.Struct, frozen=True, kw_only=True, tag="log"):
     kind: Literal["output", "state", "mpi"]
     rank: int = 0
     generation: int
+    replica: int | None = None
     older: bool = False  # the part that was moved aside when the log was full
     offset: int
 
@@ -193,17 +209,27 @@ class HasDrifted(msgspec.Struct, frozen=True, tag="has-drifted"):
 class GetProbe(msgspec.Struct, frozen=True, tag="probe"):
     """Answered by the request for one token that fits the running model."""
 
+    replica: int | None = None
+
 
 class KillRank(msgspec.Struct, frozen=True, tag="kill-rank"):
     """Kills a rank on this host, as the test of recovery in `trtctl accept`."""
 
     generation: int
     rank: int
+    replica: int | None = None
 
 
 # For any local user.
 OpenRequest = (
-    GetDaemon | GetStatus | GetIncidents | GetInventory | CanDoWithout | HasRanks | CountDeployments
+    GetDaemon
+    | GetStatus
+    | GetIncidents
+    | GetInventory
+    | CanDoWithout
+    | WouldInterrupt
+    | HasRanks
+    | CountDeployments
 )
 Change = Restart | Retry | SetDrained | ProposeDrain | ClearSetAside | ClearQuarantine
 OfReload = (

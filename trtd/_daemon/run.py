@@ -69,6 +69,7 @@ class _Daemon:
         self._is_stopping = False
         self._is_leaving = False  # for the installed code
         self._narrator = log.Narrator()
+        self._copy_narrator = log.CopyNarrator()
         self._core = Tasks(self._on_core_failure)
         self._tasks = Tasks(self._on_side_failure)
         self._own_faults: set[str] = set()  # those that are logged and shown, by `log.origin`
@@ -176,6 +177,7 @@ class _Daemon:
         shell.observers += [
             metrics.observe,
             self._pass_on_verdicts,
+            lambda: self._tell_of_copies(shell),
             lambda: self._tell(shell.view()),
         ]
         self._shell = shell
@@ -207,6 +209,10 @@ class _Daemon:
             asyncio.get_running_loop().call_later(_TIDY_DELAY, heap.give_back)
         self._told, self._summary = view, view.summary
         self._narrator.tell(view, time.monotonic())
+
+    def _tell_of_copies(self, shell: Shell) -> None:
+        copies = shell.copies.values()
+        self._copy_narrator.tell({each.spec.copy: each.view() for each in copies if each.spec.copy})
 
     async def _keep_pinging(self) -> None:
         while True:

@@ -50,6 +50,7 @@ class Shell:
         self.mesh_manager = MeshManager(host, tasks, self.emit)
         self.snapshots = SnapshotCache(host, self._needed_launch_configs, store.launch_settings)
         self.launch: Launch | None = None
+        self.copies: dict[str, Shell] = {}  # of replicas on this host, by their ids
         self.secrets: Mapping[str, str] = {}
         self.observers: list[Callable[[], None]] = []  # called after each change
         self.perform_for_reload: Callable[[actions.SendOrder | actions.UseStaged], None]
@@ -122,8 +123,8 @@ class Shell:
         return node.status(self.node, self.now())
 
     def status(self) -> Status:
-        fields = msgspec.structs.asdict(self.view())
-        return Status(**fields, deployment=self.spec.name, spec=str(self.spec.path), host=self.host)
+        spec = self.spec
+        return Status.of(self.view(), deployment=spec.name, spec=str(spec.path), host=self.host)
 
     async def inventory(self) -> Inventory | None:
         """Return a fresh inventory. A host with ranks returns the one from before their launch."""

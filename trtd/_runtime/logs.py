@@ -25,6 +25,11 @@ def state_log(rank: int) -> str:
     return f"rank{rank}-state"
 
 
+def root_of(state_folder: Path, replica: int | None) -> Path:
+    """Return where a member keeps its generations' logs, or those of one replica."""
+    return state_folder / ("logs" if replica is None else f"replicas/{replica}/logs")
+
+
 def folder_of(root: Path, generation: int) -> Path:
     return root / f"g{generation}"
 

@@ -21,9 +21,13 @@ def incidents(record: Path) -> list[Incident]:
 class JobLogs:
     """The logs of a job that has ended. The spec's `env_file` says which secrets to hide."""
 
-    def __init__(self, record: Path) -> None:
+    def __init__(self, record: Path, replica: int | None = None) -> None:
         spec = read_spec(record)
-        self._roots = {host: folders.member_state(spec, host) / "logs" for host in spec.hosts}
+        self.replica = (replica or 1) if spec.replicas else None
+        self._roots = {
+            host: logs.root_of(folders.member_state(spec, host), self.replica)
+            for host in spec.hosts
+        }
         self._secrets = read_env_file(spec.env_file) if spec.env_file else {}
 
     @property

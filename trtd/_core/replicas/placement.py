@@ -8,6 +8,7 @@ import msgspec
 
 from trtd._core.replicas.copies import Copy
 from trtd._core.suspects import Suspect
+from trtd._core.targets import LaunchConfig
 from trtd._findings import Finding, errors
 from trtd._planning.blocks import PlacementConstraints
 from trtd._planning.inventory import Inventory
@@ -72,6 +73,27 @@ def find(
                     break
             hosts = [host for host in hosts if host != head]
     return findings
+
+
+def preview(pool: Pool, replicas: int) -> list[Room]:
+    """Return the rooms of those replicas that fit in an empty pool, and then of one more copy."""
+    copies: list[Copy] = []
+    config = LaunchConfig(key="", revision="", constraints=pool.constraints)
+    for replica in (*range(1, replicas + 1), 1):
+        room = find(pool, copies, (), replica=replica)
+        if not isinstance(room, Room):
+            break
+        copies.append(
+            Copy(
+                id="",
+                replica=replica,
+                launch_config=config,
+                layout=room.layout,
+                slot=room.slot,
+                after=0,
+            )
+        )
+    return [Room(each.layout, each.slot) for each in copies]
 
 
 def _free(

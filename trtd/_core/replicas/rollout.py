@@ -114,6 +114,16 @@ def held(wait: Wait) -> Finding | None:
     )
 
 
+def too_few(placed: int, wanted: int) -> Finding:
+    """Return the warning that not all replicas fit."""
+    return Finding(
+        cause=Cause.TOO_FEW_REPLICAS,
+        severity="warning",
+        message=f"The hosts have free GPUs for only {placed} of {wanted} replicas.",
+        remedy="Add hosts or GPUs, bring back those that are away, or lower `replicas`.",
+    )
+
+
 class _Rollout:
     """One look at the copies. Each rule yields its steps, of which only the first is taken."""
 
