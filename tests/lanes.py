@@ -27,6 +27,7 @@ COMPUTING = [
     *(f"tests/explain/test_{name}.py" for name in ("causes", "docs", "input")),
 ]
 WAITING = [f"tests/{name}" for name in ("daemon", "inprocess", "mesh", "proxy", "runtime")]
+WAITING += ["tests/supervisor"]
 IDLE, MODEST = 19, 5
 # Where the kernel shares time among sessions, only a session's own niceness counts against others.
 _NICELY = 'echo "$0" 2>/dev/null >/proc/self/autogroup; exec nice -n "$0" "$@"'

@@ -4,6 +4,7 @@ import ast
 import collections
 import graphlib
 import importlib.util
+import sys
 from pathlib import Path
 
 import pytest
@@ -181,3 +182,12 @@ def test_a_deciding_package_is_pure_and_so_is_all_that_it_imports(package):
 )
 def test_what_counts_as_impure(source, found):
     assert impurities(ast.parse(source)) == found
+
+
+def test_the_supervisor_imports_only_the_standard_library_and_all_of_it_at_its_start():
+    own = [module for module in TREES if is_within(module, "trtd._supervisor")]
+    used = {name.partition(".")[0] for module in own for name in NAMES[module]}
+    assert used - sys.stdlib_module_names == {"trtd"}
+    inner = (node for module in own for top in TREES[module].body for node in ast.walk(top))
+    imports = [node for node in inner if isinstance(node, ast.Import | ast.ImportFrom)]
+    assert {node.col_offset for node in imports} == {0}

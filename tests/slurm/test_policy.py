@@ -3,11 +3,10 @@
 import pytest
 
 from trtd._causes import Cause
-from trtd._core.config import SETTLE_TIME
 from trtd._core.view import MemberView, RankView, View
 from trtd._findings import Finding
 from trtd._slurm import policy
-from trtd._slurm.policy import IdleTimer, JobHeartbeat, Next, TaskProgress, Vote
+from trtd._slurm.policy import IdleTimer, JobHeartbeat, TaskProgress, Vote
 
 SERVING = View(state="serving", summary="", head="a")
 
@@ -32,19 +31,18 @@ def test_a_job_of_one_node_is_not_taken_for_a_folder_that_is_not_shared():
 
 
 @pytest.mark.parametrize(
-    ("state", "cause", "deaths", "has_served", "step"),
+    ("state", "cause", "has_served", "ends_job"),
     [
-        (None, None, 1, False, Next.RESTART),
-        (None, None, policy.MAX_DEATHS, True, Next.STAY_OUT),
-        ("failed", "internal-error", 1, True, Next.RESTART),
-        ("failed", "restart-budget-spent", 1, True, Next.END_JOB),
-        ("refused", "spec-invalid", 1, False, Next.END_JOB),
-        ("refused", "spec-invalid", 1, True, Next.STAY_OUT),
+        (None, None, False, False),
+        ("failed", "internal-error", True, False),
+        ("failed", "restart-budget-spent", True, True),
+        ("refused", "spec-invalid", False, True),
+        ("refused", "spec-invalid", True, False),
     ],
 )
-def test_what_follows_a_daemons_end(state, cause, deaths, has_served, step):
+def test_what_follows_a_members_end(state, cause, has_served, ends_job):
     findings = (Finding(cause=cause, message="", remedy=""),) if cause else ()
-    assert policy.after_exit(state, findings, deaths=deaths, has_served=has_served) is step
+    assert policy.ends_job(state, findings, has_served=has_served) is ends_job
 
 
 @pytest.mark.parametrize(
@@ -71,12 +69,7 @@ def test_a_download_keeps_the_job_only_while_it_goes_on(cause, is_idle):
     assert policy.is_idle(View(state="waiting", summary="", findings=findings)) is is_idle
 
 
-def test_restarts_slow_down_until_a_daemon_has_settled():
-    assert [policy.restart_delay(deaths) for deaths in range(1, 6)] == [0.5, 0.5, 1, 2, 4]
-    assert [policy.count_death(3, life) for life in (SETTLE_TIME - 1, SETTLE_TIME)] == [4, 1]
-
-
-def test_a_daemon_is_frozen_after_three_host_timeouts():
+def test_a_member_is_frozen_after_three_host_timeouts():
     assert [policy.is_frozen(silence, 10) for silence in (29, 30)] == [False, True]
 
 

@@ -25,8 +25,8 @@ from trtd._host import pidfd
 from trtd._runtime import keeper
 from trtd._slurm import policy, queue, rendezvous, task
 from trtd._slurm.allocation import Allocation
-from trtd._slurm.daemon_process import DaemonExit, DaemonProcess
 from trtd._slurm.folder import ABLE, DONE, STOPPING, JobFolder
+from trtd._slurm.member_process import MemberExit, MemberProcess
 from trtd._spec.schema import Timeouts
 
 SCRIPT = Path(__file__).parents[2] / "slurm/serve.sbatch"
@@ -240,12 +240,12 @@ def test_the_last_task_cancels_a_job_whose_batch_node_has_died(
     assert calls == cancelled
 
 
-def test_a_full_disk_is_the_end_of_one_daemon_and_not_of_the_job(agree, monkeypatch):
+def test_a_full_disk_is_the_end_of_one_member_and_not_of_the_job(agree, monkeypatch):
     def full(*_):
         raise OSError(errno.ENOSPC, "No space left on device")
 
     allocation = Allocation(job=1, attempt="", nodes=("a",), node="a", has_gpus=True)
-    member = DaemonProcess(agree(1).spec, allocation, print, Tasks(print))
+    member = MemberProcess(agree(1).spec, allocation, print, Tasks(print))
     monkeypatch.setattr(tempfile, "mkdtemp", full)
     ended = asyncio.run(member.run(asyncio.Event()))
     assert (ended.record, "No space left" in ended.how) == (None, True)
@@ -277,12 +277,12 @@ def test_a_side_task_that_fails_starts_again_and_the_member_lives_on(
         stops.append(stop.is_set())
         signal.raise_signal(signal.SIGWINCH)
         await stop.wait()
-        return DaemonExit("exited with status 0")
+        return MemberExit("exited with status 0")
 
     monkeypatch.setenv("TRTD_JOBS_DIR", str(tmp_path / "jobs"))
     monkeypatch.setattr(keeper, "adopt_orphans", lambda: None)
     monkeypatch.setattr(rendezvous, "agree", lambda *_: agreement)
-    monkeypatch.setattr(DaemonProcess, "run", live)
+    monkeypatch.setattr(MemberProcess, "run", live)
     monkeypatch.setattr(owner, method, fail)
     allocation = Allocation(job=1, attempt="0", nodes=("a",), node="a", has_gpus=True)
     assert (asyncio.run(task.run(tmp_path / "m1.toml", allocation)), stops) == (0, [False])
@@ -305,11 +305,11 @@ def test_a_watch_or_a_clean_up_that_fails_is_reported_and_the_daemon_still_stops
             if len(reported) == 2:
                 stop.set()
 
-        return await DaemonProcess(agree(1).spec, allocation, fail, Tasks(report)).run(stop)
+        return await MemberProcess(agree(1).spec, allocation, fail, Tasks(report)).run(stop)
 
     monkeypatch.setattr(asyncio, "create_subprocess_exec", lambda *_, **__: start("sleep", "90"))
     monkeypatch.setattr(ControlClient, "status", lambda _: None)
-    monkeypatch.setattr(DaemonProcess, "_clean_up", fail)
+    monkeypatch.setattr(MemberProcess, "_clean_up", fail)
     assert (asyncio.run(live()).how, len(reported) > 2) == ("was killed by signal 15", True)
 
 

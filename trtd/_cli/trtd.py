@@ -60,7 +60,7 @@ def run(spec: str, host: str | None, log_format: str) -> None:
 @main.command()
 @click.argument("spec")
 def job(spec: str) -> None:
-    """Be one node's task of a Slurm job: run its member, and start it again if it dies.
+    """Be one node's task of a Slurm job: agree with the others, and run its member.
 
     It is what srun starts in the script that `trtctl files serve.sbatch` prints. The exit status
     is 0 after a stop, 78 after a refusal, and 1 after a failure.

@@ -181,7 +181,7 @@ def reserve_ports(first: int = _FIRST_PORT) -> tuple[int, socket.socket] | None:
 
 def _daemon() -> list[str]:
     script = Path(sys.executable).with_name("trtd")
-    return [sys.executable, *([str(script)] if script.exists() else ["-m", "trtd._cli.trtd"])]
+    return [sys.executable, *([str(script)] if script.exists() else ["-m", "trtd._cli.start"])]
 
 
 def find_haproxy() -> str | None:

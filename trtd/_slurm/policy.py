@@ -12,13 +12,11 @@ from typing import Literal
 import msgspec
 
 from trtd._causes import Cause
-from trtd._core.config import SETTLE_TIME
 from trtd._core.view import View
 from trtd._findings import Finding
 
-MAX_DEATHS = 5  # of a daemon in a row, after which its node stays out
 ORPHAN_GRACE_SECONDS = 5.0  # for the batch node's task to notice the job's end
-_FIRST_RESTART_DELAY = 0.5  # in which the task hears of a scancel that reached its daemon first
+SIGNAL_GRACE_SECONDS = 0.5  # in which the task hears of a scancel that reached its member first
 _LONGEST_STEP = 3.0
 _HEARTBEATS_PER_TIMEOUT = 10
 _FROZEN_AFTER = 3  # host timeouts, which by default is as long as the unit's watchdog waits
@@ -46,39 +44,19 @@ def vote_state(
     return Vote.CLOSED if len(votes) > 1 else Vote.ALONE
 
 
-# A task's daemon.
+# A task's member. Its supervisor restarts the daemon, and nothing restarts the supervisor.
 
 
-class Next(enum.Enum):
-    """What a task does after its daemon has ended."""
-
-    RESTART = enum.auto()
-    STAY_OUT = enum.auto()  # the other nodes go on, if they can
-    END_JOB = enum.auto()
-
-
-def count_death(deaths: int, lifetime: float) -> int:
-    """Return the deaths in a row, with this one. A daemon that had settled begins a new row."""
-    return deaths + 1 if lifetime < SETTLE_TIME else 1
-
-
-def after_exit(
-    state: str | None, findings: tuple[Finding, ...], *, deaths: int, has_served: bool
-) -> Next:
-    """Decide what follows a daemon's end. `state` and `findings` are from its exit record."""
+def ends_job(state: str | None, findings: tuple[Finding, ...], *, has_served: bool) -> bool:
+    """Whether the job ends with a member, or goes on without it. The rest is its exit record's."""
     if state == "refused":
-        return Next.STAY_OUT if has_served else Next.END_JOB
-    if state == "failed" and all(each.cause != Cause.INTERNAL_ERROR for each in findings):
-        return Next.END_JOB  # the restart budget is spent
-    return Next.RESTART if deaths < MAX_DEATHS else Next.STAY_OUT
-
-
-def restart_delay(deaths: int) -> float:
-    return _FIRST_RESTART_DELAY * float(2 ** max(deaths - 2, 0))
+        return not has_served
+    is_own_fault = any(each.cause == Cause.INTERNAL_ERROR for each in findings)
+    return state == "failed" and not is_own_fault  # the restart budget is spent
 
 
 def is_frozen(silence: float, host_timeout: float) -> bool:
-    """Whether a daemon that has not answered for so long is to be killed."""
+    """Whether a member that has not answered for so long is to be killed."""
     return silence >= _FROZEN_AFTER * host_timeout
 
 

@@ -1,4 +1,4 @@
-"""What srun starts on each node. It does for the daemon what systemd does elsewhere.
+"""What srun starts on each node. It agrees on the job with the others, and runs `trtd run`.
 
 Each daemon logs to a file of its own, and the head's task logs each change to the job's output.
 """
@@ -26,8 +26,8 @@ from trtd._runtime import keeper
 from trtd._slurm import folder as job_folder
 from trtd._slurm import policy, queue, rendezvous
 from trtd._slurm.allocation import Allocation
-from trtd._slurm.daemon_process import LOG_FILE, DaemonProcess
 from trtd._slurm.folder import JobEnding, JobFolder
+from trtd._slurm.member_process import LOG_FILE, MemberProcess
 from trtd._spec.hostlist import fold
 from trtd._words import one_line
 
@@ -60,6 +60,7 @@ class _Task:
         self._announced: view.Endpoints | None = None
         self._key: bytes | None = None
         self._has_served = False
+        self._daemon_pid: int | None = None
         self._own_findings: tuple[Finding, ...] = ()  # why this node stays out
 
     async def run(self) -> int:
@@ -102,8 +103,8 @@ class _Task:
             )
         self._idle = policy.IdleTimer(self._node, agreement.spec.timeouts.wait)
         self._side_tasks.supervise(self._end_when_idle)
-        daemon = DaemonProcess(agreement.spec, self._allocation, self._on_status, self._side_tasks)
-        await self._supervise(daemon)
+        member = MemberProcess(agreement.spec, self._allocation, self._on_status, self._side_tasks)
+        await self._run_member(member)
         await stopping  # the ports stay reserved
 
     def _agree(self) -> rendezvous.Agreement:
@@ -117,33 +118,29 @@ class _Task:
         except OSError as error:
             raise TrtdError(_unwritable(self._folder, self._node, error)) from error
 
-    async def _supervise(self, daemon: DaemonProcess) -> None:
-        deaths = 0
-        while not self._stop.is_set():
-            with self._side_tasks.reporting():
-                await _in_folder(self._look_in_folder)
-            started = time.monotonic()
-            ended, self._status = await daemon.run(self._stop), None
-            deaths = policy.count_death(deaths, time.monotonic() - started)
-            state, findings = (
-                (ended.record.state, ended.record.findings) if ended.record else (None, ())
-            )
-            step = policy.after_exit(state, findings, deaths=deaths, has_served=self._has_served)
-            if step is policy.Next.END_JOB:
-                reason = _CANNOT_SERVE if state == "refused" else "The restart budget is spent."
-                self._end(state or "failed", reason, *findings)
-            with contextlib.suppress(asyncio.TimeoutError):
-                await asyncio.wait_for(self._stop.wait(), policy.restart_delay(deaths))
-                return
-            death = _death(self._node, ended.how, daemon.folder / LOG_FILE, step, deaths)
-            log.finding(death)
-            if step is policy.Next.STAY_OUT:
-                self._own_findings = (*findings, death)
-                return
+    async def _run_member(self, member: MemberProcess) -> None:
+        with self._side_tasks.reporting():
+            await _in_folder(self._look_in_folder)
+        ended, self._status = await member.run(self._stop), None
+        record = ended.record
+        state, findings = (record.state, record.findings) if record else (None, ())
+        if policy.ends_job(state, findings, has_served=self._has_served):
+            reason = _CANNOT_SERVE if state == "refused" else "The restart budget is spent."
+            self._end(state or "failed", reason, *findings)
+        with contextlib.suppress(asyncio.TimeoutError):
+            await asyncio.wait_for(self._stop.wait(), policy.SIGNAL_GRACE_SECONDS)
+            return
+        death = _death(self._node, ended.how, member.folder / LOG_FILE)
+        log.finding(death)
+        self._own_findings = (*findings, death)
 
     def _on_status(self, status: Status) -> None:
         self._status = status
         self._has_served |= status.state == "serving"
+        if pid := next((each.pid for each in status.members if each.host == self._node), None):
+            if self._daemon_pid not in (None, pid):
+                log.logger.info(f"{self._node} has a new daemon. Its {LOG_FILE} says why.")
+            self._daemon_pid = pid
         if status.head != self._node or status.state in EXIT_STATUS:
             return
         if self._stop.is_set():  # that the other nodes go is no news
@@ -271,15 +268,11 @@ async def _in_folder(work: Callable[[], T]) -> T | None:
     return None
 
 
-def _death(node: str, how: str, log_file: Path, step: policy.Next, deaths: int) -> Finding:
-    restarts = step is policy.Next.RESTART
-    times = f", {deaths} times in a row" if deaths > 1 else ""
-    outcome = "It is started again" if restarts else "The job goes on without this node, if it can"
+def _death(node: str, how: str, log_file: Path) -> Finding:
     return Finding(
         cause=Cause.MEMBER_DIED,
-        severity="warning" if restarts else "error",
         where=node,
-        message=f"This node's trtd {how}{times}. {outcome}.",
+        message=f"This node's trtd {how}. The job goes on without this node, if it can.",
         remedy=f"Read its log, {log_file}.",
     )
 

@@ -61,6 +61,10 @@ class HealthPort:
     def believe(self, verdicts: dict[str, tuple[bool, str]], until: float) -> None:
         self._verdicts, self._valid_until = verdicts, until
 
+    def doubt(self, after: float) -> None:
+        """Let the present verdicts last no longer than that."""
+        self._valid_until = min(self._valid_until, after)
+
     def attend(self) -> None:
         """Drop the connections that are late, and try again those that wait for a daemon."""
         for connection, request in list(self._open.items()):

@@ -5,7 +5,7 @@ from typing import NamedTuple
 REASONS = ("killed", "crashed", "frozen", "upgrade")  # for which a daemon is started again
 START_SECONDS = 30.0  # of silence from a daemon that has not read the spec yet
 MAX_DEATHS = 5
-_SETTLE_SECONDS = 2.0
+_SETTLE_SECONDS = 5.0  # by when a daemon has renewed its keepers' leases
 _LONGEST_STEP = 1.0
 
 
@@ -44,5 +44,6 @@ def restart_delay(streak: Streak) -> float:
 
 
 def gives_up(streak: Streak, host_timeout: float | None, now: float) -> bool:
-    """Whether to start no more daemons. It tries for as long as the ranks could still be saved."""
-    return streak.deaths >= MAX_DEATHS and now - streak.since >= verdicts_last(host_timeout)
+    """Whether to start no more daemons. It tries for about as long as the ranks' lease lasts."""
+    patience = 0.0 if host_timeout is None else min(max(host_timeout, 5.0), 60.0)
+    return streak.deaths >= MAX_DEATHS and now - streak.since >= patience

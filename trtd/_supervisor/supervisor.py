@@ -272,6 +272,7 @@ class _Supervisor:
         elif daemon.ending.get("final"):
             self._exit_status = code if code >= 0 else 1
         elif daemon.ending.get("for_upgrade"):
+            self._inheritance["deaths"] = 0
             self._count("upgrade", "made way for the installed code")
         elif "version" not in self._inheritance and code >= 0:  # such as after --help
             self._exit_status = code
@@ -282,6 +283,8 @@ class _Supervisor:
         now = self._loop.time()
         well_for = None if well_since is None else now - well_since
         self._streak = streak = policy.after_death(self._streak, reason, well_for, now)
+        self._inheritance["deaths"] = streak.deaths
+        self._health.doubt(streak.since + policy.verdicts_last(self._host_timeout))
         what = f"The daemon {how}" + (
             f", which makes {streak.deaths} in a row" if streak.deaths > 1 else ""
         )

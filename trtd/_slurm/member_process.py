@@ -1,4 +1,4 @@
-"""Runs a task's daemon, watches its status, and cleans up after it."""
+"""Runs a task's member, watches its status, and cleans up after it."""
 
 import asyncio
 import contextlib
@@ -25,6 +25,7 @@ from trtd._runtime import keeper
 from trtd._slurm import policy
 from trtd._slurm.allocation import Allocation
 from trtd._spec.schema import Spec
+from trtd._supervisor import programs
 
 LOG_FILE = "trtd.log"
 _PR_SET_PDEATHSIG = 1
@@ -32,15 +33,15 @@ _POLL_SECONDS = 0.25
 
 
 @dataclass(frozen=True)
-class DaemonExit:
-    """How a daemon ended."""
+class MemberExit:
+    """How a member ended."""
 
     how: str  # completes "This node's trtd ..."
     record: records.ExitRecord | None = None  # if it refused or failed, and could say so
 
 
-class DaemonProcess:
-    """The daemon of one node, which may be run again after it has ended."""
+class MemberProcess:
+    """The supervisor of one node, which restarts that node's daemon itself."""
 
     def __init__(
         self, spec: Spec, allocation: Allocation, on_status: Callable[[Status], None], tasks: Tasks
@@ -54,9 +55,8 @@ class DaemonProcess:
         self._was_frozen = False
         self._before = set(_triton_folders())
 
-    async def run(self, stop: asyncio.Event) -> DaemonExit:
-        """Run one daemon to its end. Setting `stop` sends it SIGTERM."""
-        self._was_frozen = False
+    async def run(self, stop: asyncio.Event) -> MemberExit:
+        """Run the member to its end. Setting `stop` sends it SIGTERM."""
         try:
             # Not the usual folder, which would stay on the node. A socket's path must be short.
             with tempfile.TemporaryDirectory(
@@ -64,14 +64,14 @@ class DaemonProcess:
             ) as sockets:
                 code = await self._run_process(Path(sockets), stop)
         except OSError as error:  # such as a full /tmp, which the other nodes may well outlive
-            return DaemonExit(f"could not be started ({error})")
+            return MemberExit(f"could not be started ({error})")
         with self._tasks.reporting():
             await in_thread(self._clean_up)
         if self._was_frozen:
-            return DaemonExit("was frozen, and has been killed")
+            return MemberExit("was frozen, and has been killed")
         if code < 0:
-            return DaemonExit(f"was killed by signal {-code}")
-        return DaemonExit(
+            return MemberExit(f"was killed by signal {-code}")
+        return MemberExit(
             f"exited with status {code}", await in_thread(self._record) if code else None
         )
 
@@ -84,7 +84,7 @@ class DaemonProcess:
         output = await in_thread(self._open_log)
         try:
             process = await asyncio.create_subprocess_exec(
-                *(sys.executable, *["-I"] * sys.flags.isolated, "-m", "trtd._cli.trtd"),
+                *_trtd(),
                 *("run", f"--host={self._node}", self._spec.path),
                 env={**self._env, folders.RUNTIME_VARIABLE: str(sockets)},
                 cwd="/",  # or a folder named trtd beside the spec would be imported
@@ -132,15 +132,23 @@ class DaemonProcess:
             process.kill()
 
     def _clean_up(self) -> None:
-        """End the processes and remove the files that a killed daemon has left."""
+        """End the processes and remove the files that a killed supervisor has left."""
         keeper.end_children()
-        keeper.remove_files(str(SHARED_MEMORY / member_prefix(self._spec.path, self._node)))
+        for prefix in (member_prefix, folders.run_folder_prefix):
+            keeper.remove_files(str(SHARED_MEMORY / prefix(self._spec.path, self._node)))
         # Nothing says whose they are, so only empty ones go, and only if no server could own them.
         new = set(_triton_folders()) - self._before
         if all(each.info["name"] != "tritonserver" for each in _own_processes()):
             for folder in new:
                 with contextlib.suppress(OSError):
                     folder.rmdir()
+
+
+def _trtd() -> list[str]:
+    """Return the command by which this task was called, so that an upgrade follows its links."""
+    if program := programs.started_by():
+        return [program]
+    return [sys.executable, *["-I"] * sys.flags.isolated, "-m", "trtd._cli.start"]
 
 
 def _triton_folders() -> list[Path]:
@@ -162,7 +170,7 @@ async def _terminate_on(stop: asyncio.Event, process: asyncio.subprocess.Process
 def _stop_with_parent() -> Callable[[], None]:
     """Return a hook that has the child get SIGTERM when this task dies.
 
-    Where Slurm follows parent links, it loses the daemon of a task that was killed.
+    Where Slurm follows parent links, it loses the member of a task that was killed.
     """
     prctl = ctypes.CDLL(None).prctl  # looked up before the fork, after which no lock is safe
     return lambda: prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGTERM))
