@@ -74,7 +74,10 @@ class Rounds:
     def idle(self) -> None:
         with self._running(spare=True):
             hosts = {"head": self._head, "worker": self._worker, "spare": self._spare}
-            daemons = {role: outside.processes(host, "trtd")[0] for role, host in hosts.items()}
+            daemons = {}
+            for role, host in hosts.items():
+                supervisor, daemons[role] = outside.processes(host, "trtd")  # parents come first
+                daemons[f"{role}'s supervisor"] = supervisor
             before = {role: sum(each.cpu_times()[:2]) for role, each in daemons.items()}
             time.sleep(_IDLE_SECONDS)
             for role, daemon in daemons.items():

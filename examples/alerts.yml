@@ -56,6 +56,15 @@ groups:
           summary: "{{ $labels.deployment }} keeps failing."
           description: "`trtctl incidents` has the cause of each failure."
 
+      # The ranks serve on through this, so nothing else would show it.
+      - alert: TrtdDaemonRestarted
+        expr: increase(trtd_daemon_restarts_total{reason=~"killed|crashed|frozen"}[30m]) > 0
+        labels:
+          severity: warning
+        annotations:
+          summary: "The daemon of {{ $labels.deployment }} at {{ $labels.instance }} was restarted: {{ $labels.reason }}."
+          description: "Its log says why, under `daemon-restarted`."
+
       - alert: TrtdMemberAbsent
         expr: min by (deployment) (trtd_members{role="absent"}) > 0
         for: 5m

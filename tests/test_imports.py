@@ -188,6 +188,6 @@ def test_the_supervisor_imports_only_the_standard_library_and_all_of_it_at_its_s
     own = [module for module in TREES if is_within(module, "trtd._supervisor")]
     used = {name.partition(".")[0] for module in own for name in NAMES[module]}
     assert used - sys.stdlib_module_names == {"trtd"}
-    inner = (node for module in own for top in TREES[module].body for node in ast.walk(top))
-    imports = [node for node in inner if isinstance(node, ast.Import | ast.ImportFrom)]
-    assert {node.col_offset for node in imports} == {0}
+    nodes = (node for module in own for node in ast.walk(TREES[module]))
+    functions = (node for node in nodes if isinstance(node, ast.FunctionDef))
+    assert [name for each in functions for name in names_imported(each)] == []

@@ -211,3 +211,17 @@ tests:
           - {labels: '{alertname="TrtdSpareUnfit"}', value: 1}
           - {labels: '{alertname="TrtdHostSetAside"}', value: 1}
           - {labels: '{alertname="TrtdRolledBack"}', value: 1}
+
+  - name: a daemon is upgraded, and later one freezes
+    interval: 1m
+    input_series:
+      - series: 'trtd_daemon_restarts_total{deployment="m", instance="a", reason="upgrade"}'
+        values: 0 1x50
+      - series: 'trtd_daemon_restarts_total{deployment="m", instance="a", reason="frozen"}'
+        values: 0x5 1x45
+    promql_expr_test:
+      - {expr: *firing, eval_time: 4m}
+      - expr: *firing
+        eval_time: 7m
+        exp_samples: [{labels: '{alertname="TrtdDaemonRestarted"}', value: 1}]
+      - {expr: *firing, eval_time: 40m}

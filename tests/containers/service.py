@@ -49,19 +49,16 @@ class ContainerService(Service):
     def inside(self, host, *argv):
         return host.run("podman", "exec", self.container, *argv)
 
-    def kill_rank(self, status, rank):
+    def signal(self, host, pid, name):
         """The status has the container's pids."""
-        placement = status["ranks"][rank]
-        self.inside(self.host(placement["host"]), "kill", "-KILL", str(placement["pid"]))
+        self.inside(host, "kill", f"-{name}", str(pid))
 
     def pid_on_host(self, host, program):
-        return int(host.run("pgrep", f"--uid={USER}", "--exact", program))
+        return int(host.run("pgrep", f"--uid={USER}", "--oldest", "--exact", program))
 
     def stray_resources(self, host, *, but):
-        lasting = (f"trtd run {self.name}", _PODMANS_LOCK)  # the container's init, and the daemon
-        return [
-            each for each in super().stray_resources(host, but=but) if not each.endswith(lasting)
-        ]
+        found = super().stray_resources(host, but=but)
+        return [each for each in found if not each.endswith(_PODMANS_LOCK)]
 
     def leftovers(self, host):
         containers = host.run("podman", "ps", "--all", "--format={{.Names}}").split()

@@ -77,8 +77,8 @@ def test_status_readiness_and_the_watchdog_reach_systemd(demo):
     waiting.until(lambda: demo.status_line(head).startswith("Serving"), "the status line")
 
     head.run("systemctl", "daemon-reexec")  # as in an upgrade of systemd, whose socket is bound in
-    worker.run("kill", "-STOP", str(demo.pid_on_host(worker, "trtd")))
-    waiting.until(lambda: worker.property(demo.unit, "NRestarts") == "1", "a new daemon")
+    demo.signal_member(worker, "STOP")
+    waiting.until(lambda: worker.property(demo.unit, "NRestarts") == "1", "a new container")
     demo.assert_recovered(first, incidents=[(first["generation"], "node2", HOST_LOST)])
     assert "Watchdog timeout" in demo.journal(worker)
     # The healthy one has served for longer than the other was frozen.
@@ -129,10 +129,15 @@ def test_a_model_that_is_mounted_late_shows_in_the_container(serving):
     assert serving.inside(host, "cat", f"{folder}/config.json") == "{}"
 
 
-def test_a_killed_rank_comes_back_and_the_hosts_trtctl_tells_of_it(serving):
+def test_the_ranks_outlive_the_daemons_and_a_killed_rank_comes_back(serving):
     demo, (head, worker) = serving, serving.hosts
     first, incidents = demo.one_gang(), demo.incidents_so_far()
     invocations = [host.property(demo.unit, "InvocationID") for host in demo.hosts]
+    with demo.no_request_fails(first):
+        demo.signal_daemons(demo.hosts, "KILL")
+    demo.assert_undisturbed(first, incidents=incidents)
+    assert "daemon-restarted" in worker.journal(f"--unit={demo.unit}", "--priority=warning")
+
     demo.kill_rank(first, 1)
     incidents.append((first["generation"], "node2", "rank-killed"))
     demo.assert_recovered(first, incidents=incidents)

@@ -86,6 +86,21 @@ class Deployment:
         pids = self.own_processes(host)
         host.attempt("kill", f"-{name}", *map(str, pids))  # the first may take the others along
 
+    def signal_daemons(self, hosts, name):
+        """Signal these hosts' daemons alone, all at once, and wait for their successors."""
+
+        def pid(host):
+            members = (self._glance(host) or {}).get("members", ())
+            return next((each["pid"] for each in members if each["host"] == host.name), None)
+
+        old = {host: waiting.until(lambda host=host: pid(host), "a daemon") for host in hosts}
+        waiting.for_each(hosts, lambda host: self.signal(host, old[host], name))
+        waiting.until(lambda: all(pid(h) not in (None, old[h]) for h in hosts), "new daemons")
+
+    def signal(self, host, pid, name):
+        """The pid is as the status gives it."""
+        host.run("kill", f"-{name}", str(pid))
+
     def own_processes(self, host):
         """The pids of the supervisor, its daemon and its cleaner."""
         marks = (f"trtd run {self.name}", cleaner.SCRIPT)

@@ -7,6 +7,7 @@ import re
 from tests.hosts import waiting
 from tests.hosts.cluster import SHARE
 from tests.hosts.deployment import USER, Deployment, roles, skip_unloading
+from tests.supervisor.support import polling
 
 HOST_LOST = "host-lost"
 NEVER = 10 * waiting.TIMEOUT  # a timeout that a test cannot outlast
@@ -117,7 +118,19 @@ class Service(Deployment):
 
     def kill_rank(self, status, rank):
         placement = status["ranks"][rank]
-        self.host(placement["host"]).run("kill", "-KILL", str(placement["pid"]))
+        self.signal(self.host(placement["host"]), placement["pid"], "KILL")
+
+    @contextlib.contextmanager
+    def no_request_fails(self, status):
+        """While the block runs, clients ask the model and the head's /ready, with no retries."""
+        head = self.host(status["head"])
+        with (
+            polling(lambda: self.ask(status["endpoints"]["http"]), pause=0.1) as answers,
+            polling(lambda: self.ready([head]), pause=0.1) as verdicts,
+        ):
+            yield
+        assert set(answers) == {self.expected}
+        assert set(map(tuple, verdicts)) == {(head.name,)}
 
     @contextlib.contextmanager
     def never_two_generations(self):

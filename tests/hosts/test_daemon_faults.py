@@ -17,17 +17,42 @@ pytestmark = pytest.mark.hosts
 UNWRITABLE = "state-unwritable"
 
 
-@pytest.mark.parametrize("signal", ["KILL", "STOP"], ids=["killed", "frozen"])
-def test_systemd_brings_a_daemon_back_and_the_counts_survive(boot, signal):
+def test_the_ranks_outlive_their_daemons_until_one_cannot_come_back(boot):
+    demo = Service(boot(3))
+    head, worker, spare = demo.hosts
+    first = demo.start()
+    with demo.no_request_fails(first):
+        for hosts, signal in (([worker], "KILL"), ([head], "STOP"), (demo.hosts, "KILL")):
+            demo.signal_daemons(hosts, signal)
+    assert demo.assert_undisturbed(first)["failures"] == 0
+    for host in demo.hosts:
+        unit = host.properties(demo.unit, "ActiveState", "NRestarts")
+        assert unit == {"ActiveState": "active", "NRestarts": "0"}
+    warnings = head.journal(f"--unit={demo.unit}", "--priority=warning")
+    assert (warnings.count("[daemon-restarted]"), "was frozen" in warnings) == (2, True)
+    metrics = demo.cluster.client.run("curl", "-sSf", "node2:8004/metrics")
+    assert 'trtd_daemon_restarts_total{deployment="demo",reason="killed"} 2.0' in metrics
+
+    head.run("sh", "-c", "echo 1/0 >>$(ls /opt/trtd/lib/python3*/site-packages/trtd/_aio.py)")
+    demo.override([head], Restart="no")
+    head.run("systemctl", "daemon-reload")
+    demo.signal(head, demo.status(head)["members"][0]["pid"], "KILL")
+    incidents = [(first["generation"], "node1", HOST_LOST)]
+    demo.assert_recovered(first, incidents=incidents, hosts=[worker, spare])
+    waiting.until(lambda: head.property(demo.unit, "ActiveState") == "failed", "the unit to fail")
+    assert (head.property(demo.unit, "ExecMainStatus"), demo.leftovers(head)) == ("1", [])
+    assert "It is not started again" in demo.status_line(head)
+
+
+def test_systemd_brings_back_a_supervisor_that_is_killed_or_frozen_and_the_counts_survive(boot):
     demo = Service(boot(2))
     head, worker = demo.hosts
-    if signal == "STOP":
-        demo.override(WatchdogSec=5, RestartSec=0)
+    demo.override(WatchdogSec=5, RestartSec=0)
     status, incidents = demo.start(), []
 
-    for host in (worker, head):
-        demo.signal_member(host, signal)
-        waiting.until(lambda h=host: h.property(demo.unit, "NRestarts") == "1", "a new daemon")
+    for host, signal in ((worker, "STOP"), (head, "KILL")):
+        host.run("systemctl", "kill", "--kill-whom=main", f"--signal={signal}", demo.unit)
+        waiting.until(lambda h=host: h.property(demo.unit, "NRestarts") == "1", "a new member")
         incidents.append((status["generation"], host.name, HOST_LOST))
         status = demo.assert_recovered(status, incidents=incidents)
         assert status["failures"] == len(incidents)
@@ -37,7 +62,7 @@ def test_systemd_brings_a_daemon_back_and_the_counts_survive(boot, signal):
         assert unit == {"ActiveState": "active", "NRestarts": "1"}
 
 
-def test_the_counts_survive_on_disk_when_every_daemon_is_killed(boot):
+def test_the_counts_survive_on_disk_when_every_member_is_killed(boot):
     demo = Service(boot(2))
     demo.override(RestartSec=0.5)
     first = demo.start()
@@ -77,6 +102,8 @@ def stop_with_requests_under_way(demo, brake, stopped):
 
     stop = demo.begin("stop", stopped)
     waiting.until(lambda: not demo.ready([head]), "readiness to end")
+    if stopped is head:  # the stop goes on under the next daemon
+        demo.signal_daemons([head], "KILL")
     assert (request.is_running(), stream.is_running(), idle.is_open()) == (True, True, True)
     brake.off()
     (answer,), tokens = request.pieces(), stream.pieces()

@@ -18,7 +18,7 @@ from tests.hosts.deployment import causes, roles
 from tests.hosts.recovery import NEVER, placements
 from tests.slurm.site import OTHER, OWNER, Model, Site, pieces
 from tests.stand_ins import on_hosts
-from trtd._slurm.policy import MAX_DEATHS
+from tests.supervisor.support import polling
 
 pytestmark = pytest.mark.hosts
 
@@ -223,7 +223,7 @@ def test_one_node_serves_on_the_gpus_that_slurm_gave_until_its_time_limit_drains
     assert job.incidents() == []
 
 
-def test_three_nodes_serve_through_a_killed_rank_and_a_killed_member_and_stop_under_load(site):
+def test_three_nodes_serve_through_a_killed_rank_and_killed_daemons_and_stop_under_load(site):
     model = Model(site, ranks=3)
     spec = model.spec("a $b %j", **LONG_TIMEOUTS)
     flags = json.loads(site.run("trtctl", "plan", spec, "--json"))["sbatch"]
@@ -246,13 +246,15 @@ def test_three_nodes_serve_through_a_killed_rank_and_a_killed_member_and_stop_un
     job.signal("KILL", first["ranks"][2])
     second = job.serving(after=1)
     assert job.ask(second) == answer
-    job.signal("KILL", member(second, "node1"))
-    third = job.serving(after=2)
-    assert job.ask(third) == answer
-    incidents = [("rank-killed", "node3"), ("host-lost", "node1")]
+    with polling(lambda: job.ask(second), pause=0.1) as answers:
+        for host in ("node1", "node3"):
+            job.signal("KILL", member(second, host))
+            job.until_output(f"{host} has a new daemon.")
+    third = job.serving()
+    assert (set(answers), third["generation"], third["ranks"]) == ({answer}, 2, second["ranks"])
+    incidents = [("rank-killed", "node3")]
     assert job.incidents() == incidents
     assert (job.in_slurm("JobState"), job.in_slurm("Restarts")) == ("RUNNING", "0")
-    assert "node1: This node's trtd was killed by signal 9. It is started again." in job.output()
     live_log = job.trtctl("logs", "--rank=2", "--generation=1").stdout
     assert "tensorrt_llm" in live_log
 
@@ -267,17 +269,19 @@ def test_three_nodes_serve_through_a_killed_rank_and_a_killed_member_and_stop_un
     assert job.trtctl("logs", "--rank=2", "--generation=1").stdout == live_log
 
 
-def test_a_member_that_freezes_and_keeps_dying_is_left_out_and_a_requeue_starts_afresh(site, model):
+def test_a_daemon_that_freezes_and_keeps_dying_is_left_out_and_a_requeue_starts_afresh(site, model):
     # The spare is without a daemon for longer than wait_timeout, which must not end the job.
     job, spare = site.serve(model.spec(host_timeout=3, wait_timeout=6)), site.nodes[2]
     first = job.serving()
     job.signal("STOP", member(first, "node3"))
-    job.until_output("node3: This node's trtd was frozen")
-    for deaths in range(2, MAX_DEATHS + 1):
-        (daemon,) = waiting.until(lambda: job.pids(spare, DAEMON), "the next daemon")
-        spare.run("kill", "-KILL", str(daemon))
-        job.until_output(f"{deaths} times in a row")
-    assert "The job goes on without this node" in job.output()
+    job.until_output("node3 has a new daemon.")
+    supervisor = member(first, "node3")["supervisor_pid"]
+
+    def is_left_out():
+        spare.attempt("pkill", "-KILL", f"--parent={supervisor}", "--full", DAEMON)
+        return "status 1. The job goes on without this node" in job.output()
+
+    waiting.until(is_left_out, "its supervisor to give up")
     assert job.pids(spare, DAEMON) == []
 
     spare.run("kill", "-TERM", *map(str, job.pids(spare, TASK)))  # it takes the key with it

@@ -51,8 +51,10 @@ def freeze_briefly(scene, host):
     _suspend_until_repair(scene, scene.process(faults.stub, host))
 
 
-def freeze_daemon_briefly(scene, host):
-    _suspend_until_repair(scene, scene.daemon(host))
+def freeze_member_briefly(scene, host):
+    daemon = scene.daemon(host)
+    for process in (daemon.parent(), daemon):  # or the supervisor would replace it
+        _suspend_until_repair(scene, process)
 
 
 def _suspend_until_repair(scene, process):
@@ -138,7 +140,7 @@ def lock_state(scene, host):
     kill_server(scene, host)
 
 
-def end_daemon(name, scene, host):
+def end_member(name, scene, host):
     scene.rig.signal_member(host, name)
     scene.ended.add(host)
 
@@ -262,9 +264,9 @@ KINDS = (
     Kind("unmount-model", unmount_model, bound=AT_ONCE),
     Kind("lock-state", lock_state, bound=AT_ONCE, leads=True),
     Kind("cut-state-file", cut_state_file, bound=AT_ONCE, roles=ANY, ends_daemon=True),
-    _of_host("kill-daemon", partial(end_daemon, "KILL"), ends_daemon=True, weight=2),
-    _of_host("freeze-daemon", partial(end_daemon, "STOP"), ends_daemon=True),
-    _harmless("freeze-daemon-briefly", freeze_daemon_briefly, roles=ANY),
+    _of_host("kill-member", partial(end_member, "KILL"), ends_daemon=True, weight=2),
+    _of_host("freeze-member", partial(end_member, "STOP"), ends_daemon=True),
+    _harmless("freeze-member-briefly", freeze_member_briefly, roles=ANY),
     _of_host("stop", stop, bound=AT_ONCE, lasts=True, ends_daemon=True, weight=2),
     _of_host("cut-power", cut_power, lasts=True, ends_daemon=True, weight=3),
     _of_host("partition", partition, lasts=True, weight=1.5),

@@ -17,12 +17,12 @@ def get(host, port, path):
 
 
 @contextlib.contextmanager
-def polling(ask):
+def polling(ask, pause=0.01):
     """Give the list of all that `ask` returns or raises while the block runs, with no retries."""
     answers, done = [], threading.Event()
 
     def poll():
-        while not done.wait(0.01):
+        while not done.wait(pause):
             try:
                 answers.append(ask())
             except Exception as error:  # noqa: BLE001 - the test judges it

@@ -1,6 +1,5 @@
 """trtctl's end of a daemon's control socket."""
 
-import contextlib
 import socket
 import struct
 from dataclasses import dataclass
@@ -29,10 +28,7 @@ class ControlClient:
     path: Path
 
     def status(self) -> protocol.Status:
-        question = protocol.question(protocol.GetStatus())
-        with contextlib.suppress(NoDaemonError):  # one may die as it answers, and have a successor
-            return self._ask(question, protocol.Status, _STATUS_SECONDS)
-        return self._ask(question, protocol.Status, _STATUS_SECONDS)
+        return self._ask(protocol.question(protocol.GetStatus()), protocol.Status, _STATUS_SECONDS)
 
     def ask(self, request: protocol.Request, answer: type[T], host: str | None = None) -> T:
         """Return the answer of this daemon or, with `host`, of the member that it passes it to."""

@@ -6,7 +6,8 @@ It answers the paths that have a verdict, such as /ready, and hands the others t
 import contextlib
 import socket
 from collections.abc import Callable
-from typing import Protocol
+
+from trtd._supervisor.loop import Loop
 
 TEXT = "text/plain; charset=utf-8"
 _METHODS = ("GET", "HEAD", "OPTIONS")  # the last is HAProxy's default
@@ -14,16 +15,6 @@ _MAX_LINE_BYTES = 16 << 10
 _MAX_PASSED_BYTES = 1 << 10
 _MAX_CONNECTIONS = 256
 _DEADLINE = 10.0
-
-
-class Loop(Protocol):
-    """Calls back when a descriptor can be read, as asyncio's loop does."""
-
-    def time(self) -> float: ...
-
-    def add_reader(self, fd: int, callback: Callable[[], None]) -> object: ...
-
-    def remove_reader(self, fd: int) -> object: ...
 
 
 class _Request:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 
 class Loop:
-    """Calls back when a descriptor can be read."""
+    """Calls back when a descriptor can be read. Its readers would work on asyncio's loop too."""
 
     def __init__(self) -> None:
         self._poll = select.poll()

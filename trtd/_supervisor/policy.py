@@ -1,7 +1,5 @@
 """The supervisor's decisions, as functions of values. Nothing here does I/O or reads a clock."""
 
-from typing import NamedTuple
-
 REASONS = ("killed", "crashed", "frozen", "upgrade")  # for which a daemon is started again
 START_SECONDS = 30.0  # of silence from a daemon that has not read the spec yet
 MAX_DEATHS = 5
@@ -9,11 +7,11 @@ _SETTLE_SECONDS = 5.0  # by when a daemon has renewed its keepers' leases
 _LONGEST_STEP = 1.0
 
 
-class Streak(NamedTuple):
+class Streak:
     """Daemons that have died in a row, and when the first of them did."""
 
-    deaths: int = 0
-    since: float = 0.0
+    def __init__(self, deaths: int = 0, since: float = 0.0) -> None:
+        self.deaths, self.since = deaths, since
 
 
 def frozen_after(host_timeout: float | None) -> float:

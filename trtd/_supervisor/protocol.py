@@ -22,9 +22,12 @@ From the supervisor:
 import array
 import json
 import socket
-from typing import Any
 
-Message = dict[str, Any]
+TYPE_CHECKING = False  # to import `typing` would cost 5 ms and 0.6 MB
+if TYPE_CHECKING:
+    from typing import Any
+
+Message = dict[str, "Any"]
 VERSION = 1
 VARIABLE = "TRTD_SUPERVISOR_FD"  # set for a daemon: the number of its end of the link
 # The descriptors that both ends know by name.
