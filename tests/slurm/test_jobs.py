@@ -278,7 +278,8 @@ def test_a_daemon_that_freezes_and_keeps_dying_is_left_out_and_a_requeue_starts_
     supervisor = member(first, "node3")["supervisor_pid"]
 
     def is_left_out():
-        spare.attempt("pkill", "-KILL", f"--parent={supervisor}", "--full", DAEMON)
+        for daemon in set(job.pids(spare, DAEMON)) - {supervisor}:
+            spare.attempt("kill", "-KILL", str(daemon))
         return "status 1. The job goes on without this node" in job.output()
 
     waiting.until(is_left_out, "its supervisor to give up")

@@ -22,7 +22,9 @@ def polling(ask, pause=0.01):
     answers, done = [], threading.Event()
 
     def poll():
-        while not done.wait(pause):
+        is_last = False
+        while not is_last:
+            is_last = done.wait(pause)
             try:
                 answers.append(ask())
             except Exception as error:  # noqa: BLE001 - the test judges it
