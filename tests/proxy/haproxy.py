@@ -37,6 +37,8 @@ class Haproxy:
         assert written.exit_code == 0, written.output
         config = spec.with_name(f"haproxy-{base}.cfg")
         config.write_text(written.stdout)
+        section = re.search(r"^backend http\n(?: .*\n)+", written.stdout, re.MULTILINE)[0]
+        self._servers = re.findall(r"server (\S+:\d+) ", section)
         with self._log.open("ab") as log:
             command = [program(), "-db", "-f", config]
             self.process = subprocess.Popen(command, stdout=log, stderr=log)
@@ -54,13 +56,14 @@ class Haproxy:
         found = re.findall(rf"^Server {protocol}/(\S+:\d+) is (UP|DOWN)", self.log(), re.MULTILINE)
         return [(server, state == "UP") for server, state in found]
 
-    def is_up(self, server):
-        """Whether it sends HTTP requests to HOST:PORT. At its start it takes all to be up."""
-        return dict(self.changes()).get(server, True)
+    def serving(self):
+        """Each HOST:PORT that gets HTTP requests. At its start it takes all to be up."""
+        known = dict(self.changes())
+        return {server for server in self._servers if known.get(server, True)}
 
     def troubles(self):
         """The last lines of its log, without the requests that succeeded at the first try."""
-        plain = re.compile(r" 200 \d+ - - ---- \d+/\d+/\d+/\d+/0 |^\[")
+        plain = re.compile(r" 200 \d+ - - ---- \d+/\d+/\d+/\d+/0 |^\[|^backend |^Server (?!http/)")
         return "\n".join([line for line in self.log().splitlines() if not plain.search(line)][-60:])
 
 

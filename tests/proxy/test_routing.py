@@ -16,7 +16,7 @@ from tests.proxy.stand_in_replica import SERVICE, StandInMember, StandInReplica
 from trtd._spec.reader import read_spec
 
 A, B, OFF = "127.0.0.2", "127.0.0.3", "127.0.0.4"
-LARGE = 1_900_000
+LARGE = 1 << 20
 
 
 class Site:
@@ -48,7 +48,7 @@ class Site:
 
     def until_known(self, replica, *, up):
         name = replica.name.decode()
-        waiting.until(lambda: self.proxy.is_up(name) == up, f"HAProxy to check {name}")
+        waiting.until(lambda: (name in self.proxy.serving()) == up, f"HAProxy to check {name}")
 
     def connect(self, address=None):
         connection = http.client.HTTPConnection(address or self.proxy.http, timeout=waiting.TIMEOUT)
@@ -173,10 +173,10 @@ def test_a_planned_move_fails_nothing_though_the_old_replica_leaves_before_the_n
 
 def test_hold_keeps_requests_for_longer_than_they_wait_without_it_and_then_ends(site):
     doomed = site.replica(A, 0)
-    site.start("--hold", 600)
+    site.start("--hold", 600, "--retry-mib", 2)
     assert site.http() == answer(doomed)
     doomed.go.clear()
-    held = [site.pool.submit(way, LARGE) for way in (site.http, site.grpc)]
+    held = [site.pool.submit(way, 2 * LARGE) for way in (site.http, site.grpc)]
     waiting.until(lambda: doomed.requests == 3, "the requests to arrive")
     doomed.set_ready(ready=False)
     site.until_known(doomed, up=False)
@@ -190,7 +190,7 @@ def test_hold_keeps_requests_for_longer_than_they_wait_without_it_and_then_ends(
     assert results(refused) == [503, 504]
     assert not any(each.done() for each in held)
     back = site.replica(B, 0)
-    assert results(held) == [answer(back, LARGE)] * 2 + [answer(back)] * 4
+    assert results(held) == [answer(back, 2 * LARGE)] * 2 + [answer(back)] * 4
 
 
 def test_prometheus_finds_each_replicas_own_metrics_and_reaches_nothing_else(site):

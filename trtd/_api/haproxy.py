@@ -15,10 +15,10 @@ from trtd._words import one_line
 
 Protocol = Literal["http", "grpc"]
 
-BUFFER_BYTES = 2 * MIB  # a request that does not fit cannot be sent again
-RETRIES = 3
-_PAUSE_MS = 500
-_ROUND_SECONDS = _PAUSE_MS / 1000 + 1  # HAProxy adds a second before it tries again
+_HEADER_BYTES = 64 << 10
+_RETRIES = 3
+_LEAST_PAUSE_MS, _MOST_PAUSE_MS = 500, 1900  # the latter is just within `timeout connect`
+_TURNAROUND_MS = 1000  # that HAProxy adds to a pause before it tries again
 _LEAST_DOWN_INTERVAL_MS = 500
 _CHECKS_PER_SECOND = 1000  # of the places at which nothing serves
 _PLACES_FOR_ALL_SLOTS = 1024
@@ -32,6 +32,7 @@ class ProxySettings:
     grpc: str | None = None
     metrics: str | None = None
     hold: float = 0.0  # seconds for which a request waits while no replica serves
+    retry_mib: int = 1  # the largest body that can be sent again
     user: str | None = None
 
 
@@ -57,7 +58,7 @@ class _Place:
 def configuration(spec: Spec, settings: ProxySettings) -> str:
     places = _places(spec)
     own = f"abns@trtd-{short_hash(settings.http)}"  # no two running proxies have one address
-    sections = [_opening(spec, settings, places), _pause(own)]
+    sections = [_opening(spec, settings, places), _pause(own, places)]
     sections += _service("http", settings.http, places, own, settings.hold)
     if settings.grpc:
         sections += _service("grpc", settings.grpc, places, own, settings.hold)
@@ -86,7 +87,7 @@ def _text(template: str, *lines: str) -> str:
 
 def _opening(spec: Spec, settings: ProxySettings, places: Sequence[_Place]) -> str:
     # The list of targets is one answer, which must fit.
-    listed = len(_targets(spec, places)) + MIB if settings.metrics else 0
+    listed = len(_targets(spec, places)) if settings.metrics else 0
     user = [f"user {settings.user}", f"group {settings.user}"] if settings.user else []
     start = f"""
         # HAProxy for the deployment {one_line(spec.name)}, as `trtctl proxy-config` writes it.
@@ -98,8 +99,8 @@ def _opening(spec: Spec, settings: ProxySettings, places: Sequence[_Place]) -> s
             maxconn 10000
             no strict-limits
             max-spread-checks 100ms
-            # Only a request that fits is kept, and can be sent to another replica.
-            tune.bufsize {max(BUFFER_BYTES, listed)}
+            # Each request in flight takes this much, and one that fits can be sent again.
+            tune.bufsize {max(settings.retry_mib * MIB, listed) + _HEADER_BYTES}
         """
     defaults = f"""
         defaults
@@ -124,7 +125,7 @@ def _opening(spec: Spec, settings: ProxySettings, places: Sequence[_Place]) -> s
 
             # A request is tried again only while its client has no byte of an answer. A server that
             # has lost a rank may answer 500 in the moment before trtd ends it.
-            retries {RETRIES}
+            retries {_RETRIES}
             option redispatch 1
             retry-on conn-failure empty-response junk-response 500 502 503
 
@@ -134,7 +135,12 @@ def _opening(spec: Spec, settings: ProxySettings, places: Sequence[_Place]) -> s
     return f"{_text(start, *user)}\n{_text(defaults)}"
 
 
-def _pause(own: str) -> str:
+def _pause_ms(places: Sequence[_Place]) -> int:
+    """Return how long a pause lasts. The first checks of many places need longer."""
+    return min(max(_LEAST_PAUSE_MS, len(places) // 2), _MOST_PAUSE_MS)
+
+
+def _pause(own: str, places: Sequence[_Place]) -> str:
     return _text(f"""
         # HAProxy has no rule that waits for a server. So a request is sent here, where the
         # handshake fails after a pause, and is then tried again.
@@ -142,7 +148,7 @@ def _pause(own: str) -> str:
             mode tcp
             no log
             bind {own}-pause
-            tcp-request inspect-delay {_PAUSE_MS}ms
+            tcp-request inspect-delay {_pause_ms(places)}ms
             tcp-request content reject if WAIT_END
 
         # A new HAProxy takes every server to be up. This one is up until the first checks are in.
@@ -195,7 +201,7 @@ def _service(
             listen {protocol}-hold
                 no log
                 bind {own}-{protocol}{h2}
-                retries {math.ceil(hold / _ROUND_SECONDS)}
+                retries {math.ceil(1000 * hold / (_pause_ms(places) + _TURNAROUND_MS))}
                 retry-on conn-failure
                 http-after-response set-status 504 if {{ status 503 }}
             """

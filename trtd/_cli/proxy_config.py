@@ -65,6 +65,14 @@ def _user(_: click.Context, __: click.Parameter, text: str | None) -> str | None
     help="Let requests wait this long while no replica serves. Default: about 5.",
 )
 @click.option(
+    "--retry-mib",
+    type=click.IntRange(1, 64),
+    default=1,
+    metavar="N",
+    help="The largest request that can be sent again, in MiB. Each request in flight takes that "
+    "much memory. Default: 1.",
+)
+@click.option(
     "--user",
     callback=_user,
     metavar="NAME",
@@ -78,6 +86,7 @@ def proxy_config(
     metrics: str | None,
     hosts: list[str],
     hold: int,
+    retry_mib: int,
     user: str | None,
     as_json: bool,
 ) -> None:
@@ -91,7 +100,9 @@ def proxy_config(
     addresses = [each for each in (http, grpc, metrics) if each]
     if len(set(addresses)) < len(addresses):
         raise click.UsageError("Give --http, --grpc and --metrics each a port of its own.")
-    settings = ProxySettings(http=http, grpc=grpc, metrics=metrics, hold=hold, user=user)
+    settings = ProxySettings(
+        http=http, grpc=grpc, metrics=metrics, hold=hold, retry_mib=retry_mib, user=user
+    )
     written = write(spec, hosts, settings)
     if as_json:
         output.print_json({"text": written.text, "findings": written.findings})
