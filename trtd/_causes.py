@@ -20,6 +20,7 @@ class Cause(str, enum.Enum):
     CUDA_ERROR = "cuda-error"
     DAEMON_KEEPS_DYING = "daemon-keeps-dying"
     DAEMON_RESTARTED = "daemon-restarted"
+    DAEMON_NOT_RESUMED = "daemon-not-resumed"
     DAEMON_SILENT = "daemon-silent"
     DECOUPLED_MISMATCH = "decoupled-mismatch"
     DEEP_CHECK_PASSED = "deep-check-passed"

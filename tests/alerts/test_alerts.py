@@ -59,7 +59,13 @@ def samples(tmp_path_factory):
             highest_generation=1, running=running, quarantine=(gpu,), drained=True
         )
         tasks = Tasks(crashes.append)
-        shell = Shell(read_spec(spec), "127.0.0.2", store, tasks, StandInSupervisor(1).welcome())
+        shell = Shell(
+            read_spec(spec),
+            "127.0.0.2",
+            store,
+            tasks,
+            StandInSupervisor(1).welcome(run_folder=str(spec.parent)),
+        )
         metrics, changed = Metrics(shell), asyncio.Event()
         shell.observers += [metrics.observe, changed.set]
         shell.start()

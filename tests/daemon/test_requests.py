@@ -99,7 +99,10 @@ def waiting_spec(folder, port_base=8000):
 def test_requests_for_the_inventory_share_a_survey_with_the_state_machines(folder):
     async def scenario():
         tasks, surveys, may_end = Tasks(pytest.fail), [], asyncio.Event()
-        store, supervisor = Store(folder / "state"), StandInSupervisor(1).welcome()
+        store, supervisor = (
+            Store(folder / "state"),
+            StandInSupervisor(1).welcome(run_folder=str(folder)),
+        )
         shell = Shell(read_spec(waiting_spec(folder)), "127.0.0.2", store, tasks, supervisor)
         survey = shell.snapshots.survey
 

@@ -16,7 +16,7 @@ from trtd._demo.reference import repository
 from trtd._demo.triton import InstalledTriton
 from trtd._host import heap, locks
 from trtd._mesh import link, sockets
-from trtd._runtime import keeper
+from trtd._runtime import handover, keeper
 
 
 @pytest.fixture(scope="session")
@@ -36,6 +36,8 @@ def loop(monkeypatch):
     monkeypatch.setattr(subprocess, "run", loop.unhurried(subprocess.run))
     monkeypatch.setattr(link, "dealer", _dealer_that_reconnects_in_time)
     monkeypatch.setattr(shell, "Launch", lambda *given: CURRENT.get().new_launch(*given))
+    monkeypatch.setattr(handover, "find", lambda *given: CURRENT.get().find_keeper(*given))
+    monkeypatch.setattr(handover, "end", lambda *a, **k: CURRENT.get().end_keepers(*a, **k))
     monkeypatch.setattr(Config, "of", _with_own_pid(Config.of))
     for module, name in ((keeper, "adopt_orphans"), (heap, "keep_one_heap"), (heap, "give_back")):
         monkeypatch.setattr(module, name, lambda: None)

@@ -68,7 +68,6 @@ class Daemon:
         self._loop, self._deployment, self.host = loop, deployment, host
         self._log_path = log_path
         self._is_killed = False
-        self._launch = None
         self._exit = concurrent.futures.Future()
         log_path.touch()
         self._task = loop.call(lambda: loop.create_task(self._live()))
@@ -95,9 +94,16 @@ class Daemon:
             with self._log_path.open("a") as file:
                 print(line, file=file)
 
-    def new_launch(self, *arguments):
-        self._launch = StandInLaunch(self._deployment.ranks, *arguments)
-        return self._launch
+    def new_launch(self, context, owner, emit, on_logs_lost, kept=None):
+        if kept:
+            return kept.attach(owner, emit)
+        return StandInLaunch(self._deployment.ranks, context, owner, emit, on_logs_lost)
+
+    async def find_keeper(self, *which):
+        return self._deployment.ranks.kept(*which)
+
+    async def end_keepers(self, _spec, host, keep=()):
+        self._deployment.ranks.end(host, keep)
 
     async def _live(self):
         CURRENT.set(self)
@@ -106,8 +112,8 @@ class Daemon:
             with contextlib.suppress(asyncio.CancelledError):
                 status = await run.run(self._deployment.spec, self.host, link)
         finally:
-            if self._launch in self._deployment.ranks.launches:
-                self._launch.vanish()
+            self._is_survived |= link.is_on_trial  # the release before comes back
+            self._leave_ranks()
             while self.tasks:
                 for task in self.tasks:
                     task.cancel()
@@ -117,6 +123,13 @@ class Daemon:
             if not self._is_survived:
                 self.supervisor.close()
             self._exit.set_result(status)
+
+    def _leave_ranks(self):
+        if not self._is_survived:
+            self._deployment.ranks.end(self.host)
+        for launch in self._deployment.ranks.launches:
+            if launch.context.host == self.host:
+                launch.detach()
 
     def _cut_off(self):
         if not self._is_killed and not self._exit.done():
@@ -148,6 +161,17 @@ class InProcessDeployment(Deployment):
         for host in hosts or self.hosts:
             self.daemons[host] = Daemon(self._loop, self, host, self._log_path(host))
         return self
+
+    def kill_daemons(self, *hosts):
+        """Kill these hosts' daemons alone. Their supervisors start none by themselves."""
+        for host in hosts:
+            self.daemons[host].kill(alone=True)
+
+    def start_successors(self, *hosts, on_trial=False):
+        for host in hosts:
+            supervisor = self.daemons[host].supervisor
+            supervisor.inheritance["is_on_trial"] = on_trial
+            self.daemons[host] = Daemon(self._loop, self, host, self._log_path(host), supervisor)
 
     def stop(self, *hosts):
         stopping = [self.daemons[host] for host in hosts or self.daemons]

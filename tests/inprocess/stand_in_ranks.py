@@ -5,6 +5,7 @@ reading its engine file, and the model's answer is a digest of what all its rank
 """
 
 import asyncio
+import contextvars
 import hashlib
 import itertools
 import zipfile
@@ -16,7 +17,8 @@ from trtd._core import actions, events
 from trtd._core.config import PROBE_INTERVAL
 from trtd._core.incidents import Weight
 from trtd._findings import Finding, TrtdError
-from trtd._runtime import logs
+from trtd._runtime import faults, keeper_lease, logs
+from trtd._servers.registry import launcher_for
 
 SERVER = "stand-in-server"  # any other program exits at once
 _FAULT_FILE = "tensorrt_llm/1/stand-in-load-error"
@@ -48,8 +50,10 @@ class StandInRanks:
     def __init__(self):
         self.launches = []  # those that are not yet released
         self.loads = 0  # that rank 0 has begun
+        self.drains = 0  # that have let rank 0's requests finish
         self.damaged_hosts = set()  # on which no rank loads
         self.holds_loads = False  # while it is set, no load ends
+        self.holds_drains = False  # likewise
         self.is_hung = False  # the generation that serves gives no token
 
     def running(self, generation=None):
@@ -64,6 +68,19 @@ class StandInRanks:
         pid = status["ranks"][number]["pid"]
         (rank,) = [each for each in self.running() if each.pid == pid]
         return rank
+
+    def kept(self, spec, host, generation):
+        """Return what `handover.find` does, with the launch itself in place of its keeper."""
+        for launch in self.launches:
+            if (launch.context.host, launch.context.generation) == (host, generation):
+                return launch
+        fault = faults.of_lease(launcher_for(spec))
+        return events.Faulted(generation, fault.finding, fault.weight)
+
+    def end(self, host, keep=()):
+        for launch in list(self.launches):
+            if launch.context.host == host and launch.context.generation not in keep:
+                launch.vanish()
 
     def answer_at(self, endpoint):
         for launch in list(self.launches):
@@ -85,22 +102,48 @@ class StandInLaunch:
         self.ranks = {}  # those that are alive
         self._all = all_ranks
         self._generation = context.generation
+        self._told = []  # all that a successor is told again
+        self._running = None  # the ranks' task, which is no daemon's
+        self._lease = None
+        self._extension = 0.0
+        self.use_timeouts(context.spec.timeouts)
+        self.attach(owner, emit)
+        all_ranks.launches.append(self)
+        self._tasks.start(self._prepare())
+
+    def attach(self, owner, emit):
+        if self._lease:
+            self._lease.cancel()
         self._owner = owner
         self._emit = emit
         self._tasks = Tasks(owner.on_crash)
         self._probing = None
-        self._faults = asyncio.Queue()  # so that this host's own task tells of each
-        self._tasks.start(self._report_faults())
-        all_ranks.launches.append(self)
-        self._tasks.start(self._prepare())
+        self._untold = asyncio.Queue()  # so that this host's own task tells of each
+        for event in self._told:
+            self._untold.put_nowait(event)
+        self._tasks.start(self._report())
+        return self
+
+    def detach(self):
+        """Go on without a daemon, until the lease runs out."""
+        if self._lease:
+            self._lease.cancel()
+        seconds, self._extension = max(self._lease_seconds, self._extension), 0.0
+        self._lease = asyncio.get_running_loop().call_later(seconds, self.vanish)
+
+    def use_timeouts(self, timeouts):
+        self._lease_seconds = keeper_lease.length(timeouts.host)
+
+    def extend_lease(self, seconds):
+        self._extension = seconds
 
     def perform(self, action):
         match action:
             case actions.StartLauncher():
                 for host in self.context.layout.hosts:
                     self._tell(events.RemoteCommandWanted(self._generation, host, "stand-in"))
-            case actions.RunRemoteCommand():
-                self._tasks.start(self._run_ranks())
+            case actions.RunRemoteCommand() if self._running is None:
+                self._running = contextvars.Context().run(asyncio.create_task, self._run_ranks())
             case actions.SetProbing(on):
                 if self._probing:
                     self._probing.cancel()
@@ -108,8 +151,7 @@ class StandInLaunch:
             case actions.SaveStacks():
                 self._tell(events.StepDone(self._generation, "examine"))
             case actions.DrainRequests():
-                self.ranks.pop(0, None)
-                self._tell(events.StepDone(self._generation, "drain"))
+                self._tasks.start(self._drain())
             case actions.Release():
                 self._owner.start(self._release())
 
@@ -120,7 +162,7 @@ class StandInLaunch:
 
     def vanish(self):
         """End the ranks with no word to the daemon. As under MPI, the other hosts' end too."""
-        self._all.launches.remove(self)
+        self._end_keeper()
         if self.ranks:
             self.ranks.clear()
             self._abort_the_rest()
@@ -130,14 +172,18 @@ class StandInLaunch:
         ordered = [weights.get(number) for number in range(self.context.layout.shape.world_size)]
         return _answer(ordered) if all(ordered) and not self._all.is_hung else None
 
+    def _end_keeper(self):
+        if self in self._all.launches:
+            self._all.launches.remove(self)
+        for pending in filter(None, (self._running, self._lease)):
+            pending.cancel()
+
     def _gang(self):
         return [each for each in self._all.launches if each.context.generation == self._generation]
 
     def _tell(self, event):
-        async def later():
-            self._emit(event)
-
-        self._tasks.start(later())
+        self._told.append(event)
+        self._untold.put_nowait(event)
 
     async def _prepare(self):
         try:
@@ -150,7 +196,7 @@ class StandInLaunch:
     async def _run_ranks(self):
         for number in self.context.placement.ranks:
             rank = self.ranks[number] = Rank(number, next(_PIDS), self)
-            self._emit(events.RankStarted(self._generation, number, rank.pid))
+            self._tell(events.RankStarted(self._generation, number, rank.pid))
         if 0 in self.ranks:
             self._all.loads += 1
             self._all.is_hung = False
@@ -163,6 +209,12 @@ class StandInLaunch:
             except (OSError, zipfile.BadZipFile) as error:
                 self._fail(number, Cause.MODEL_LOAD_FAILED, f"failed: {error}", Weight.CRASH)
                 return
+
+    async def _drain(self):
+        while self._all.holds_drains:  # noqa: ASYNC110 - the test's thread sets it
+            await asyncio.sleep(_LOAD_SECONDS)
+        self._all.drains += self.ranks.pop(0, None) is not None
+        self._tell(events.StepDone(self._generation, "drain"))
 
     def _read_weights(self, rank):
         context, model = self.context, self.context.launch_inputs.model
@@ -196,18 +248,18 @@ class StandInLaunch:
         del self.ranks[rank]
         message = f"The stand-in for rank {rank} {what}."
         finding = Finding(cause=cause, message=message, remedy="Nothing: it is a stand-in.")
-        self._faults.put_nowait(events.Faulted(self._generation, finding, weight, rank))
+        self._tell(events.Faulted(self._generation, finding, weight, rank))
 
-    async def _report_faults(self):
+    async def _report(self):
         while True:
-            self._emit(await self._faults.get())
+            self._emit(await self._untold.get())
 
     async def _release(self):
         self.ranks.clear()
         await self._tasks.cancel()
-        while not self._faults.empty():
-            self._emit(self._faults.get_nowait())
-        self._all.launches.remove(self)
+        while not self._untold.empty():
+            self._emit(self._untold.get_nowait())
+        self._end_keeper()
         self._emit(events.Released(self._generation))
 
 

@@ -6,15 +6,14 @@ The state machines decide, commit and record the outcome. See `trtd._core.reload
 import asyncio
 import secrets
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass, replace
-from typing import Literal
+from dataclasses import dataclass, field, replace
 
 from trtd._aio import Tasks
 from trtd._causes import Cause
 from trtd._core import actions, events, node, targets
-from trtd._core.config import HEARTBEAT, identity_of
+from trtd._core.config import identity_of
 from trtd._core.messages import Adopt
-from trtd._core.persistent_state import ReloadCommand, ReloadRecord, ReloadResult
+from trtd._core.persistent_state import ReloadRecord, ReloadResult
 from trtd._core.reload import decision, outcome
 from trtd._core.reload.messages import (
     Decision,
@@ -27,16 +26,16 @@ from trtd._core.reload.messages import (
 )
 from trtd._core.targets import LaunchConfig, Target
 from trtd._daemon import log, patience, protocol, staging
+from trtd._daemon.checkpoint_file import Command, SavedRun
 from trtd._daemon.launch_check import QUICK_SECONDS, SURVEY_SECONDS, LaunchCheck
 from trtd._daemon.shell import Shell
 from trtd._findings import Finding, TrtdError, refusal
 from trtd._mesh.keys import ClusterKey
-from trtd._servers.snapshot import ModelSnapshot
 from trtd._survey import snapshots
 
-_Command = ReloadCommand | Literal["dry-run"]
 _Checks = ReloadChecks | RollbackChecks
 _KEPT_CALLERS = 1024
+_SAVED_RUNS = 4  # the newest, for a successor
 _REPLY_SECONDS = 0.2  # for an answer to leave under the old key
 _SWITCHING = "A {} has passed its checks, so its revision takes over."
 _ENDINGS: dict[ReloadResult, str] = {
@@ -49,19 +48,12 @@ _ENDINGS: dict[ReloadResult, str] = {
 }
 
 
-@dataclass(frozen=True)
-class _StagedFiles:
-    """What this host has read for one ticket."""
-
-    settings: staging.StagedSettings
-    old_key: ClusterKey | None  # in use at the time, and still on a host that misses the commit
-    snapshot: ModelSnapshot | None = None
-
-
-@dataclass
+@dataclass(eq=False)
 class _Run:
     """One round of checks, for all the callers that share it."""
 
+    command: Command
+    ticket: str = field(default_factory=lambda: secrets.token_hex(8))
     decision: Decision | None = None
 
 
@@ -72,29 +64,33 @@ class Reloader:
         self._shell = shell
         self._tasks = tasks
         self._check = check
-        self._staged: dict[str, _StagedFiles] = {}
         self._reading = asyncio.Lock()  # so that tickets are in the order of their files
         self._rekeying: asyncio.Task[None] | None = None
         self._running = asyncio.Lock()
-        self._queued: dict[_Command, _Run] = {}
+        self._queued: dict[Command, _Run] = {}
         self._runs: dict[str, _Run] = {}  # by caller
         self._changed = asyncio.Event()
         self._logged = shell.node.member.persistent.reloads
         shell.perform_for_reload = self._perform
         shell.observers += [self._log_endings, self._changed.set]
+        for saved in shell.runs:
+            self._resume(saved)
 
-    def start(self, command: _Command, caller: str) -> None:
+    def start(self, command: Command, caller: str) -> None:
         """Queue a command. Callers share one that has not begun, as when all hosts ask at once.
 
         Nobody joins one that has begun, since it may have read the files before they changed.
         """
+        if caller and caller in self._runs:
+            return  # it has asked again, since the answer was lost
         if command not in self._queued:
-            self._queued[command] = _Run()
-            self._tasks.start(self._run(command))
+            self._queued[command] = _Run(command)
+            self._tasks.start(self._run(self._queued[command]))
         self._runs.pop(caller, None)
         self._runs[caller] = self._queued[command]
         if len(self._runs) > _KEPT_CALLERS:
             del self._runs[next(iter(self._runs))]
+        self._save_runs()
 
     def decision(self, caller: str) -> Decision | None:
         """Return the decision on that caller's command. None while there is none yet."""
@@ -110,6 +106,7 @@ class Reloader:
     async def has_drifted(self) -> bool:
         """Whether the spec leads to other files than those in use, and not to rejected ones."""
         shell = self._shell
+        await shell.has_resumed.wait()
         target, in_use = shell.node.member.target, shell.snapshot_in_use()
         if target is None or in_use is None:
             return False
@@ -131,24 +128,50 @@ class Reloader:
 
     # The checks
 
-    async def _run(self, command: _Command) -> None:
+    def _resume(self, saved: SavedRun) -> None:
+        """Go on with a command of the last daemon. Checks that it had not ended are made anew."""
+        run = _Run(saved.command, decision=saved.decision)
+        coordination = self._shell.node.commits.coordination
+        if coordination and coordination.ticket == saved.ticket:
+            run.ticket = saved.ticket
+        self._runs |= dict.fromkeys(saved.callers, run)
+        if run.decision is None:
+            self._tasks.start(self._run(run))
+
+    def _save_runs(self) -> None:
+        callers: dict[_Run, list[str]] = {}
+        for caller, run in self._runs.items():
+            callers.setdefault(run, []).append(caller)
+        self._shell.runs = tuple(
+            SavedRun(
+                command=run.command, ticket=run.ticket, callers=tuple(of), decision=run.decision
+            )
+            for run, of in list(callers.items())[-_SAVED_RUNS:]
+        )
+        self._shell.save()
+
+    async def _run(self, run: _Run) -> None:
         async with self._running:
-            run = self._queued.pop(command)
+            await self._shell.has_resumed.wait()
+            if self._queued.get(run.command) is run:
+                del self._queued[run.command]
             try:
                 if self._rekeying:  # the last reload's, which replaces the connections
                     await asyncio.wait([self._rekeying], timeout=QUICK_SECONDS)
-                run.decision = await self._coordinate(command, secrets.token_hex(8))
+                run.decision = await self._coordinate(run.command, run.ticket)
             finally:  # a change of key cancels the questions that are in flight
                 findings = _interrupted("The checks were interrupted.").findings
                 run.decision = run.decision or Decision(result="refused", findings=findings)
+            self._save_runs()
 
-    async def _coordinate(self, command: _Command, ticket: str) -> Decision:
+    async def _coordinate(self, command: Command, ticket: str) -> Decision:
         shell = self._shell
         check = self._check_rollback if command == "rollback" else lambda: self._stage_all(ticket)
-        checks = await _or_findings(check)
         if command == "dry-run":
-            return decision.decide(checks, shell.node.member, is_staged=True)
-        shell.emit(events.ChecksEnded(ticket, command, checks))
+            return decision.decide(await _or_findings(check), shell.node.member, is_staged=True)
+        last = shell.node.commits.coordination
+        if last is None or last.ticket != ticket:  # else the daemon before this one has decided it
+            shell.emit(events.ChecksEnded(ticket, command, await _or_findings(check)))
         while (decided := node.reload_decision(shell.node, ticket)) is None:
             self._changed.clear()
             await self._changed.wait()
@@ -216,16 +239,17 @@ class Reloader:
 
     async def _stage(self, ticket: str) -> Staged:
         shell, host = self._shell, self._shell.host
+        await shell.has_resumed.wait()
         async with self._reading:
             new = await staging.settings(shell.spec, host)
-            self._staged[ticket] = files = _StagedFiles(new, shell.mesh_manager.key)
+            shell.staged[ticket] = files = staging.StagedFiles(new, shell.mesh_manager.key)
             shell.emit(events.SettingsStaged(ticket, shell.config_for(new.spec)))
         running = shell.launch.context if shell.launch else None
         in_use = shell.snapshot_in_use()
         revision = in_use.revision if in_use else ""
         found = await staging.survey(new.spec, host, revision, running)
-        self._staged[ticket] = replace(files, snapshot=found.snapshot)
-        self._staged = {t: each for t, each in self._staged.items() if shell.node.commits.ticket(t)}
+        shell.staged[ticket] = replace(files, snapshot=found.snapshot)
+        shell.staged = {t: each for t, each in shell.staged.items() if shell.node.commits.ticket(t)}
         way_back = targets.way_back(shell.node.member.target)
         fallback = shell.snapshots.get(way_back.key) if way_back else None
         can_go_back = await staging.is_intact(fallback)
@@ -254,16 +278,16 @@ class Reloader:
         shell = self._shell
         if isinstance(action, actions.SendOrder):
             # The host may or may not have changed its key by now.
-            for key in {self._staged[action.ticket].old_key, shell.mesh_manager.key}:
+            for key in {shell.staged[action.ticket].old_key, shell.mesh_manager.key}:
                 self._tasks.start(self._send(action, key))
             return
-        files, config_key = self._staged[action.order.ticket], action.order.key
+        files, config_key = shell.staged[action.order.ticket], action.order.key
         if files.snapshot and config_key and config_key.startswith(files.snapshot.revision):
             is_newest = action.with_settings or shell.snapshots.get(config_key) is None
             if is_newest:
                 shell.snapshots.put(config_key, files.snapshot)
         if action.with_settings:
-            shell.use_spec(files.settings.spec)
+            shell.use_settings(files.settings)
             if self._rekeying:
                 self._rekeying.cancel()
             self._rekeying = self._tasks.supervise(lambda: self._use_key(files.settings))
@@ -281,13 +305,8 @@ class Reloader:
 
     async def _use_key(self, settings: staging.StagedSettings) -> None:
         await asyncio.sleep(_REPLY_SECONDS)
-        mesh_manager = self._shell.mesh_manager
-        await asyncio.shield(mesh_manager.use(settings.spec, settings.key))
-        # A survey would try to listen again, but a host with ranks makes none.
-        while obstacles := await mesh_manager.listen():
-            self._shell.warn("mesh", *(each.as_warning() for each in obstacles))
-            await asyncio.sleep(HEARTBEAT)
-        self._shell.warn("mesh")
+        await asyncio.shield(self._shell.mesh_manager.use(settings.spec, settings.key))
+        await self._shell.listen()
 
     def _log_endings(self) -> None:
         logged, self._logged = self._logged, self._shell.node.member.persistent.reloads

@@ -19,7 +19,7 @@ from trtd._core import events
 from trtd._core.describe import outcome_sentence
 from trtd._core.messages import Outcome
 from trtd._core.view import View
-from trtd._daemon import installation_watch, log, records
+from trtd._daemon import checkpointer, installation_watch, log, records
 from trtd._daemon.control import ControlServer
 from trtd._daemon.handlers import RequestHandlers
 from trtd._daemon.http import HealthServer, verdicts
@@ -31,7 +31,7 @@ from trtd._findings import ConditionError, Finding, TrtdError
 from trtd._host import folders, heap, locks, network
 from trtd._mesh import keys
 from trtd._planning.names import SHARED_MEMORY, member_prefix
-from trtd._runtime import keeper
+from trtd._runtime import handover, keeper
 from trtd._spec.addresses import own_address
 from trtd._spec.reader import read_spec
 from trtd._spec.schema import Spec
@@ -130,13 +130,21 @@ class _Daemon:
         self._end(outcome)
 
     async def _set_up(self) -> _Setup:
+        """Return the spec and the key that were in use, or else what their files say."""
+        if inheritance := await checkpointer.take_over(self._supervisor):
+            in_use = inheritance.shell.settings
+            return _Setup(in_use.spec, inheritance.shell.host, in_use.key)
         while True:
             try:
-                return await in_thread(self._read)
+                setup = await in_thread(self._read)
             except ConditionError as error:
                 view = View(state="waiting", summary=f"Waiting. {error}", findings=error.findings)
                 self._tell(view)
                 await asyncio.sleep(_RETRY_INTERVAL)
+            else:
+                if self._supervisor.is_successor:
+                    await handover.end(setup.spec, setup.host)
+                return setup
 
     def _read(self) -> _Setup:
         if (text := printable(str(self._spec_path))) != str(self._spec_path):
@@ -168,6 +176,7 @@ class _Daemon:
         shell.mesh_manager.answer = handlers.answer_member
         stack.push_async_callback(shell.mesh_manager.close)
         await shell.mesh_manager.use(spec, setup.key)
+        await shell.resume()
         control = ControlServer(make_path, self._supervisor, tasks, handlers.answer_user)
         await stack.enter_async_context(control)
         health = self._health = HealthServer(self._supervisor, tasks, metrics.text)
@@ -262,6 +271,7 @@ class _Daemon:
         """Make way for the installed code, and leave the ranks to it."""
         assert self._shell
         await self._shell.store.flush()
+        await self._shell.announce_restart()
         if not self._shell.outcome.done():
             self._is_leaving = True
             self._end(Outcome("stopped"))

@@ -2,39 +2,46 @@
 
 import asyncio
 import collections
+import contextlib
 import dataclasses
 import os
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 
 import msgspec
 
 from trtd._aio import Tasks
 from trtd._causes import Cause
 from trtd._core import actions, events, node, targets
-from trtd._core.config import HEARTBEAT, Config, endpoints_of
+from trtd._core.checkpoint import resuming
+from trtd._core.config import HEARTBEAT, RESTART_PATIENCE, Config, endpoints_of
 from trtd._core.member import state as member_state
+from trtd._core.member.grants import Grant
 from trtd._core.messages import Outcome
 from trtd._core.targets import LaunchConfig
 from trtd._core.view import View
-from trtd._daemon import log, protocol
+from trtd._daemon import log, protocol, staging
+from trtd._daemon.checkpointer import Checkpointer, ShellState
 from trtd._daemon.gpu_guard import GpuGuard
 from trtd._daemon.mesh_manager import MeshManager
 from trtd._daemon.protocol import Status
 from trtd._daemon.snapshot_cache import SnapshotCache
 from trtd._daemon.store import Store
 from trtd._daemon.supervisor import Supervisor
-from trtd._findings import Finding, errors
+from trtd._findings import Finding, TrtdError, errors
 from trtd._host import builds, gpus, locks
 from trtd._mesh.keys import ClusterKey
 from trtd._planning.inventory import Gpu, Inventory
-from trtd._runtime import keeper_client
+from trtd._runtime import handover, keeper_client
 from trtd._runtime.launch import Launch
-from trtd._runtime.launch_context import LaunchContext
+from trtd._runtime.launch_context import LaunchContext, Supervision
 from trtd._servers.snapshot import ModelSnapshot
 from trtd._spec.schema import Spec
 from trtd._survey import snapshots
 from trtd._survey.surveyor import LaunchInputs
+
+_FAREWELL_SECONDS = 0.2  # for the announcement of a restart to leave
 
 
 class Shell:
@@ -48,7 +55,19 @@ class Shell:
         self.host = host
         self.store = store
         self.mesh_manager = MeshManager(host, tasks, self.emit)
-        self.snapshots = SnapshotCache(host, self._needed_launch_configs, store.launch_settings)
+        self.checkpointer = Checkpointer(spec, supervisor)
+        inheritance = self.checkpointer.inheritance
+        before = inheritance.shell if inheritance else None
+        self.snapshots = SnapshotCache(
+            host,
+            self._needed_launch_configs,
+            store.launch_settings,
+            before.launch_settings if before else None,
+        )
+        self.staged = dict(before.staged) if before else {}  # for reloads, by ticket
+        self.runs = before.runs if before else ()  # of the reloads that this member coordinates
+        self.has_resumed = asyncio.Event()  # it has all that the last daemon had read of the model
+        self._adopted: staging.StagedSettings | None = None  # the mesh takes up its key a bit later
         self.launch: Launch | None = None
         self.copies: dict[str, Shell] = {}  # of replicas on this host, by their ids
         self.secrets: Mapping[str, str] = {}
@@ -61,14 +80,66 @@ class Shell:
         self.now = asyncio.get_running_loop().time  # monotonic, and the same as the tasks' timers
         now = self.now()
         self.node = node.start(config.at(time.time(), now), store.persistent, now)
+        if inheritance:
+            staged = {key: self.config_for(each.settings.spec) for key, each in self.staged.items()}
+            self.node = resuming.resume(inheritance.node, self.node.config, staged, now)
+            store.incarnation = self.node.config.incarnation
         self._tasks = tasks
         self._queue: collections.deque[events.Event] = collections.deque()
         self._surveying: asyncio.Task[None] | None = None
-        self._inherits_ranks = True  # from an earlier daemon, until they are seen to have ended
+        self._inherits_ranks = (
+            not inheritance
+        )  # from an earlier daemon, until they are seen to have ended
         self.launch_inputs: LaunchInputs | None = None
         self._warnings: dict[str, tuple[Finding, ...]] = {}
         gpu_guard = GpuGuard(tasks, self.emit, self.warn)
+        self.observers.append(lambda: self.warn("checkpoint", self.checkpointer.trouble))
         self.observers.append(lambda: gpu_guard.observe(self.node.member, self.spec))
+
+    async def resume(self) -> None:
+        """Carry on from the last daemon's checkpoint, if there is one. Call it before `start`."""
+        if self.checkpointer.inheritance is None:
+            self.has_resumed.set()
+            return
+        grant = self.node.member.grant
+        lost = await self._attach(grant) if grant and grant.stage != "preparing" else None
+        self.save()
+        self._tasks.supervise(self.listen)
+        self._tasks.start(self._read_models())
+        for action in resuming.unfinished(self.node):
+            if isinstance(action, actions.Prepare):
+                self._tasks.start(self._prepare_again(action))
+            else:
+                self._perform_all([action])
+        if lost:
+            self.emit(lost)
+        self._update_endpoints()
+
+    async def announce_restart(self) -> None:
+        """Have the peers and the keeper wait longer for the successor than after a crash."""
+        self.emit(events.RestartAnnounced())
+        if self.launch:
+            self.launch.extend_lease(RESTART_PATIENCE + self.spec.timeouts.host)
+        await asyncio.sleep(_FAREWELL_SECONDS)
+
+    def save(self) -> None:
+        """Write the checkpoint, if anything in it has changed."""
+        state = ShellState(
+            host=self.host,
+            settings=self._adopted or staging.StagedSettings(self.spec, self.mesh_manager.key),
+            launch_settings=self.snapshots.in_use,
+            staged=dict(self.staged),
+            runs=self.runs,
+        )
+        with self._tasks.reporting():
+            self.checkpointer.save(self.node, state)
+
+    async def listen(self) -> None:
+        """Listen on the mesh as soon as its port is free. A survey does that only without ranks."""
+        while obstacles := await self.mesh_manager.listen():
+            self.warn("mesh", *(each.as_warning() for each in obstacles))
+            await asyncio.sleep(HEARTBEAT)
+        self.warn("mesh")
 
     def start(self) -> None:
         self.store.remember(self.node.member.persistent)
@@ -84,10 +155,13 @@ class Shell:
         return snapshots.for_launch(self.spec, self.launch_inputs.snapshot, self.host)
 
     def snapshot_in_use(self) -> ModelSnapshot | None:
-        if target_config := self.node.member.target_config:
-            return self.snapshots.get(target_config.key)
         launch_inputs = self.launch.context.launch_inputs if self.launch else self.launch_inputs
-        return launch_inputs.snapshot if launch_inputs else None
+        last = launch_inputs.snapshot if launch_inputs else None
+        if (target_config := self.node.member.target_config) is None:
+            return last
+        # A successor has only the keeper's outline, if the files have changed since the launch.
+        is_launched = self.launch and last and last.revision == target_config.revision
+        return self.snapshots.get(target_config.key) or (last if is_launched else None)
 
     def config_for(self, spec: Spec) -> Config:
         """Return what the state machines would be told of that spec."""
@@ -95,9 +169,11 @@ class Shell:
         new = Config.of(spec, self.host, incarnation=old.incarnation, pid=old.pid)
         return new.with_daemon_of(old)
 
-    def use_spec(self, spec: Spec) -> None:
+    def use_settings(self, settings: staging.StagedSettings) -> None:
         """Take up the spec of a reload that the state machines have committed."""
-        self.spec = spec
+        self.spec, self._adopted = settings.spec, settings
+        if self.launch:
+            self.launch.use_timeouts(self.spec.timeouts)
         self._update_endpoints()
         self._tasks.start(self._survey_anew())
 
@@ -142,9 +218,10 @@ class Shell:
             except Exception as error:  # noqa: BLE001 - the one failure that ends the daemon
                 self.outcome.set_exception(error)
                 return
-            for action in todo:
-                with self._tasks.reporting():
-                    self._perform(action)
+            # UseStaged changes only what is in memory. All else must find its checkpoint written.
+            self._perform_all(each for each in todo if isinstance(each, actions.UseStaged))
+            self.save()
+            self._perform_all(each for each in todo if not isinstance(each, actions.UseStaged))
             self._queue.popleft()
         for observer in self.observers:
             with self._tasks.reporting():
@@ -157,6 +234,11 @@ class Shell:
             self._warnings[subject] = present
             self.emit(events.Warned(tuple(f for each in self._warnings.values() for f in each)))
 
+    def _perform_all(self, todo: Iterable[actions.Action]) -> None:
+        for action in todo:
+            with self._tasks.reporting():
+                self._perform(action)
+
     def _perform(self, action: actions.Action) -> None:
         match action:
             case actions.Send(host, message):
@@ -168,7 +250,7 @@ class Shell:
             case actions.Prepare():
                 self._prepare(action)
             case actions.Release() if self.launch is None and (grant := self.node.member.grant):
-                self.emit(events.Released(grant.generation))  # `_prepare` failed at its start
+                self.emit(events.Released(grant.generation))  # nothing was started, or is left
             case actions.Persist(persistent):
                 self.store.remember(persistent)
                 self.store.remember_settings(self.snapshots.settings(persistent.served))
@@ -190,6 +272,7 @@ class Shell:
             layout=action.layout,
             launch_inputs=self.launch_inputs,
             log_root=self.store.log_root,
+            supervisor=Supervision(pid=self.supervisor.pid, lifeline=self.supervisor.lifeline),
         )
         self.launch = Launch(context, self._tasks, self._on_launch_event, self._on_logs_lost)
         if action.layout.head == self.host:
@@ -199,6 +282,42 @@ class Shell:
             for each in found:
                 if each.severity == "note":  # nothing needs doing, so it stays out of the status
                     log.finding(each)
+
+    async def _attach(self, grant: Grant) -> events.Faulted | None:
+        """Take over the ranks from their keeper. If they have gone unasked, return why."""
+        kept = await handover.find(self.spec, self.host, grant.generation)
+        if isinstance(kept, events.Faulted):
+            return None if grant.stage == "releasing" else kept
+        self.launch_inputs = kept.context.launch_inputs  # a survey comes before the next launch
+        self.secrets = self.launch_inputs.secrets
+        self.launch = Launch(
+            kept.context, self._tasks, self._on_launch_event, self._on_logs_lost, kept
+        )
+        self.launch.use_timeouts(self.spec.timeouts)
+        return None
+
+    async def _prepare_again(self, action: actions.Prepare) -> None:
+        """Prepare what the last daemon had only begun to. That takes a survey's launch inputs."""
+        await self._survey(self.node.member.launch_config)
+        grant, inputs = self.node.member.grant, self.launch_inputs
+        if grant is None or (grant.generation, grant.stage) != (action.generation, "preparing"):
+            return
+        if inputs and inputs.snapshot.revision == action.layout.revision:
+            self._prepare(action)
+        else:
+            self.emit(events.NotPrepared(action.generation, ()))
+
+    async def _read_models(self) -> None:
+        """Read the snapshots that the last daemon had, as far as their files are still there."""
+        member = self.node.member
+        needed = (member.launch_config, member.target.fallback if member.target else None)
+        try:
+            for each in filter(None, needed) if member.target or member.grant else ():
+                with contextlib.suppress(TrtdError):
+                    found = await staging.snapshot_of(partial(self.snapshots.find, self.spec, each))
+                    self.snapshots.put(each.key, self.snapshots.get(each.key) or found)
+        finally:
+            self.has_resumed.set()
 
     def _reserve(self, reserved: tuple[Gpu, ...]) -> None:
         """Hold the locks of just these GPUs. If another deployment has one, the launch says so."""
@@ -218,6 +337,7 @@ class Shell:
             return
         if isinstance(event, events.Released):
             self.launch = None
+            self._reserve(self.node.member.locked_gpus)  # an inherited keeper has held the locks
             self.warn("launch")
             self.warn("overlay")
         self.emit(event)

@@ -23,11 +23,17 @@ class SnapshotCache:
         host: str,
         needed: Callable[[], Collection[str]],
         stored: Mapping[str, LaunchSettings] | None = None,
+        inherited: Mapping[str, LaunchSettings] | None = None,
     ) -> None:
-        """`needed` gives the keys to keep. `stored` is an earlier daemon's result of `settings`."""
+        """`needed` gives the keys to keep. `stored` is an earlier daemon's result of `settings`.
+
+        `inherited` is the `in_use` of a daemon from which this one resumes.
+        """
         self._host = host
         self._needed = needed
-        self._stored = stored or {}
+        self.in_use = dict(inherited or {})  # this host's settings for each snapshot
+        self._inherited = frozenset(self.in_use)
+        self._stored = {**(stored or {}), **self.in_use}
         self._snapshots: dict[str, ModelSnapshot] = {}
         self._surveyor: Surveyor | None = None
         self._subject: tuple[object, ...] = ()
@@ -41,6 +47,8 @@ class SnapshotCache:
         needed = self._needed()
         for unused in [each for each in self._snapshots if each not in needed][:-_UNNEEDED_KEPT]:
             del self._snapshots[unused]
+        known = {**self.in_use, key: LaunchSettings.of(snapshot.spec, self._host)}
+        self.in_use = {k: each for k, each in known.items() if k in needed or k in self._snapshots}
 
     def settings(self, served: Iterable[LaunchConfig]) -> dict[str, LaunchSettings]:
         """Return this host's own settings for these launch configs, as far as it knows them."""
@@ -67,7 +75,8 @@ class SnapshotCache:
         revisions, the spec is that of a revision that was rolled back.
         """
         kept = self.get(target_config.key) if target_config else None
-        then = self._as_it_was(spec, target_config) if target_config and rejected else spec
+        is_earlier = target_config and (rejected or target_config.key in self._inherited)
+        then = self._as_it_was(spec, target_config) if target_config and is_earlier else spec
         survey = await self._surveyor_for(then, target_config, kept).survey(conditions)
         if survey.snapshot is None:
             constraints = PlacementConstraints(spec.head, spec.ranks_per_host)

@@ -41,6 +41,15 @@ class StagedSettings:
 
 
 @dataclass(frozen=True)
+class StagedFiles:
+    """What this host has read for one ticket."""
+
+    settings: StagedSettings
+    old_key: keys.ClusterKey | None  # in use then, and still on a host that misses the commit
+    snapshot: ModelSnapshot | None = None  # a successor has none, and reads the model again
+
+
+@dataclass(frozen=True)
 class StagedModel:
     """The model that a new spec leads to, or the faults for which there is none."""
 
