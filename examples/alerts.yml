@@ -25,6 +25,18 @@ groups:
           summary: "{{ $labels.deployment }} is not serving."
           description: "`trtctl status` on any of its hosts says what it waits for."
 
+      # Some replicas serve, or TrtdNotServing would fire. A rollout may have one down at a time.
+      - alert: TrtdReplicaDown
+        expr: >
+          max by (deployment) (trtd_replicas_wanted) - (max by (deployment) (trtd_replicas_ready) > 0)
+          > max by (deployment) (trtd_rollout_state{state=~"going-on|going-back"})
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $labels.deployment }} lacks {{ $value }} of its replicas."
+          description: "The others serve. `trtctl status` says what each waits for."
+
       - alert: TrtdNoReadyHead
         expr: >
           sum by (deployment) (trtd_ready) == 0
@@ -37,7 +49,7 @@ groups:
           description: "A load balancer may find no head either. Check the head's health port."
 
       - alert: TrtdSeveralReadyHeads
-        expr: sum by (deployment) (trtd_ready) > 1
+        expr: sum by (deployment) (trtd_ready) > 1 unless on (deployment) trtd_replicas_wanted
         for: 2m
         labels:
           severity: warning
@@ -48,8 +60,10 @@ groups:
       # A minute of serving resets trtd_failures, so the second condition catches a slower loop.
       - alert: TrtdRestartLoop
         expr: >
-          max by (deployment) (trtd_failures) >= 3
-          or max by (deployment) (sum without (cause) (increase(trtd_restarts_total[1h]))) >= 3
+          (
+            max by (deployment) (trtd_failures) >= 3
+            or max by (deployment) (sum without (cause) (increase(trtd_restarts_total[1h]))) >= 3
+          ) unless on (deployment) last_over_time(trtd_replicas_wanted[1h])
         labels:
           severity: critical
         annotations:
@@ -64,6 +78,18 @@ groups:
         annotations:
           summary: "The daemon of {{ $labels.deployment }} at {{ $labels.instance }} was restarted: {{ $labels.reason }}."
           description: "Its log says why, under `daemon-restarted`."
+
+      - alert: TrtdReplicaRestartLoop
+        expr: >
+          max by (deployment, replica) (trtd_replica_failures) >= 3
+          or max by (deployment, replica) (
+            sum without (cause) (increase(trtd_replica_restarts_total[1h]))
+          ) >= 3
+        labels:
+          severity: warning
+        annotations:
+          summary: "Replica {{ $labels.replica }} of {{ $labels.deployment }} keeps failing."
+          description: "`trtctl incidents --replica {{ $labels.replica }}` has the causes."
 
       - alert: TrtdMemberAbsent
         expr: min by (deployment) (trtd_members{role="absent"}) > 0
@@ -80,14 +106,14 @@ groups:
           max by (deployment) (trtd_members{role="spare"}) == 0
           and on (deployment) (
             trtd_members{role=~"absent|waiting"} > 0
-            and on (deployment, instance) trtd_ready == 1
+            and on (deployment, instance) (trtd_ready == 1 or trtd_leader == 1)
           )
         for: 5m
         labels:
           severity: warning
         annotations:
           summary: "{{ $labels.deployment }} has no spare left."
-          description: "The next host that fails ends its service. `trtctl status` says what the others lack."
+          description: "Nothing can replace the next host that fails. `trtctl status` says what the others lack."
 
       - alert: TrtdSpareUnfit
         expr: max by (deployment) (trtd_findings{cause="spare-unfit"}) > 0
@@ -106,8 +132,19 @@ groups:
           summary: "Launches of {{ $labels.deployment }} keep failing on one of its hosts."
           description: "`trtctl status` names it. Once it is repaired, run `trtctl resume` for it."
 
+      - alert: TrtdRolloutStuck
+        expr: max by (deployment) (trtd_rollout_state{state="stuck"}) > 0
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: "A rollout of {{ $labels.deployment }} is stuck."
+          description: "`trtctl status` says what holds it up. It goes on once that is repaired."
+
       - alert: TrtdRolledBack
-        expr: max by (deployment) (trtd_findings{cause="reload-rolled-back"}) > 0
+        expr: >
+          max by (deployment) (trtd_findings{cause="reload-rolled-back"}) > 0
+          or max by (deployment) (trtd_rolled_back) > 0
         labels:
           severity: warning
         annotations:

@@ -165,6 +165,80 @@ tests:
         eval_time: 190m
         exp_samples: [{labels: '{alertname="TrtdDaemonDown", instance="c"}', value: 1}]
 
+  - name: of three replicas all serve, then two, then none, while one member is cut off
+    interval: 1m
+    input_series:
+      - {series: 'trtd_replicas_wanted{deployment="m", instance="a"}', values: 3x30}
+      - {series: 'trtd_replicas_ready{deployment="m", instance="a"}', values: 3x9 2x9 0x10}
+      - {series: 'trtd_replicas_ready{deployment="m", instance="b"}', values: 1x19 0x10}
+      - {series: 'trtd_rollout_state{deployment="m", instance="a", state="going-on"}', values: 0x30}
+      - {series: 'trtd_ready{deployment="m", instance="a"}', values: 1x19 0x10}
+      - {series: 'trtd_ready{deployment="m", instance="b"}', values: 1x19 0x10}
+      - {series: 'trtd_state{deployment="m", instance="a", state="serving"}', values: 1x19 0x10}
+    promql_expr_test:
+      - {expr: ALERTS, eval_time: 9m, exp_samples: []}
+      - expr: *firing
+        eval_time: 19m
+        exp_samples: [{labels: '{alertname="TrtdReplicaDown"}', value: 1}]
+      - expr: *firing
+        eval_time: 30m
+        exp_samples: [{labels: '{alertname="TrtdNotServing"}', value: 1}]
+    alert_rule_test:
+      - alertname: TrtdReplicaDown
+        eval_time: 19m
+        exp_alerts:
+          - exp_labels: {deployment: m, severity: warning}
+            exp_annotations:
+              summary: m lacks 1 of its replicas.
+              description: "The others serve. `trtctl status` says what each waits for."
+
+  - name: a rollout has one replica down at a time, then a second fails, and then it is stuck
+    interval: 1m
+    input_series:
+      - {series: 'trtd_replicas_wanted{deployment="m", instance="a"}', values: 3x30}
+      - {series: 'trtd_replicas_ready{deployment="m", instance="a"}', values: 2x9 1x9 2x10}
+      - series: 'trtd_rollout_state{deployment="m", instance="a", state="going-on"}'
+        values: 1x19 0x10
+      - {series: 'trtd_rollout_state{deployment="m", instance="a", state="stuck"}', values: 0x19 1x10}
+    promql_expr_test:
+      - {expr: ALERTS, eval_time: 9m, exp_samples: []}
+      - expr: *firing
+        eval_time: 19m
+        exp_samples: [{labels: '{alertname="TrtdReplicaDown"}', value: 1}]
+      - expr: *firing
+        eval_time: 30m
+        exp_samples:
+          - {labels: '{alertname="TrtdReplicaDown"}', value: 1}
+          - {labels: '{alertname="TrtdRolloutStuck"}', value: 1}
+
+  - name: a rollout goes back, and a reload ends that
+    interval: 1m
+    input_series:
+      - {series: 'trtd_rolled_back{deployment="m", instance="a"}', values: 0 1 1 0}
+      - {series: 'trtd_rolled_back{deployment="m", instance="b"}', values: 0 1 1 0}
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 2m
+        exp_samples: [{labels: '{alertname="TrtdRolledBack"}', value: 1}]
+      - {expr: *firing, eval_time: 3m}
+
+  - name: three replicas fail once each, and later one of them again and again
+    interval: 1m
+    input_series:
+      - {series: 'trtd_replicas_wanted{deployment="m", instance="a"}', values: 3x20}
+      - {series: 'trtd_restarts_total{deployment="m", instance="a"}', values: 0 3x9 4 5 6x9}
+      - series: 'trtd_replica_restarts_total{deployment="m", instance="a", replica="1"}'
+        values: 0 1x20
+      - series: 'trtd_replica_restarts_total{deployment="m", instance="a", replica="2"}'
+        values: 0 1x9 2 3 4x9
+      - series: 'trtd_replica_restarts_total{deployment="m", instance="a", replica="3"}'
+        values: 0 1x20
+    promql_expr_test:
+      - {expr: ALERTS, eval_time: 9m, exp_samples: []}
+      - expr: count by (alertname, replica) (ALERTS)
+        eval_time: 20m
+        exp_samples: [{labels: '{alertname="TrtdReplicaRestartLoop", replica="2"}', value: 1}]
+
   - name: a GPU fails
     interval: 1m
     input_series:

@@ -46,10 +46,15 @@ def test_some_case_makes_it_fire(rule):
 
 @pytest.fixture(scope="module")
 def samples(tmp_path_factory):
+    """Of a deployment without replicas, and of one with them."""
+    folders = [tmp_path_factory.mktemp("alerts") for _ in range(2)]
+    return [*samples_of(folders[0], ""), *samples_of(folders[1], "replicas = 2")]
+
+
+def samples_of(folder, keys):
     """Of a drained member that was killed, has a GPU in quarantine, and cannot write its state."""
-    folder = tmp_path_factory.mktemp("alerts")
     spec = folder / "demo.toml"
-    spec.write_text('model_repository = "model"\nhosts = "127.0.0.2"\ndeclared_gpus = 1\n')
+    spec.write_text(f'model_repository = "model"\nhosts = "127.0.0.2"\ndeclared_gpus = 1\n{keys}')
 
     async def scrape():
         store, crashes = Store(spec / "not-a-folder"), []
