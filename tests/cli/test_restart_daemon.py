@@ -23,7 +23,7 @@ MEMBERS = (
     MemberView(host="spare", role="spare", pid=1),
 )
 NAMES = {"deployment": "chat", "spec": "chat.toml", "host": "head", "head": "head"}
-SERVING = protocol.Status(state="serving", summary="", members=MEMBERS, **NAMES)
+SERVING = protocol.Status(state="serving", summary="", generation=1, members=MEMBERS, **NAMES)
 
 
 class StandInMembers:

@@ -11,7 +11,7 @@ from trtd._api import waiting
 from trtd._api.daemons import Daemon
 from trtd._api.waiting import POLL_SECONDS, Deadline, Narrator
 from trtd._causes import Cause
-from trtd._core.view import MemberView
+from trtd._core.view import MemberView, ReplicaView
 from trtd._daemon import protocol
 from trtd._daemon.protocol import DaemonState, Status
 from trtd._findings import Finding, TrtdError, errors, refusal
@@ -43,18 +43,21 @@ class RestartReport(msgspec.Struct, frozen=True, kw_only=True):
 
 def in_turn(status: Status) -> list[MemberView]:
     """Return the members in the order of their restarts: who has least to lose goes first."""
-    return sorted(status.members, key=lambda each: (each.host == status.head, bool(each.gpus)))
+    heads, last = {each.head for each in status.replicas}, status.coordinator
+    return sorted(
+        status.members, key=lambda each: (each.host == last, each.host in heads, bool(each.gpus))
+    )
 
 
 def restart_daemons(
     daemon: Daemon, timeout: float | None, say: Narrator = waiting.silent
 ) -> RestartReport:
     """Restart each member's daemon, and stop at the first that fails."""
-    if daemon.status.head is None:
+    if daemon.status.coordinator is None:
         message = f"No head answers, so the members are not known. {daemon.status.summary}"
         raise refusal(Cause.HOST_ABSENT, message, "Try again once `trtctl status` shows a head.")
-    members, deadline = in_turn(daemon.status), Deadline(timeout)
-    present = [member.host for member in members if member.pid is not None]
+    members, deadline = in_turn(_whole_status(daemon, None)), Deadline(timeout)
+    present = [member.host for member in members if member.answers]
     _require_supervisors(daemon, present)
     results: list[MemberResult] = []
     failure: tuple[Finding, ...] = ()
@@ -79,7 +82,8 @@ class _Restart:
     """The restart of one member's daemon. Its methods raise TrtdError where it fails."""
 
     def __init__(self, daemon: Daemon, host: str, deadline: Deadline) -> None:
-        self._client, self._host, self._deadline = daemon.client, host, deadline
+        self._daemon, self._client = daemon, daemon.client
+        self._host, self._deadline = host, deadline
         self._before = self._status()
 
     def run(self) -> DaemonState:
@@ -100,9 +104,12 @@ class _Restart:
 
     def require_no_incident(self) -> None:
         """Raise if the ranks have failed meanwhile, since the new daemon may be the reason."""
-        incident, earlier = self._once(self._status).last_incident, self._before.last_incident
-        is_new = incident and (earlier is None or incident.generation != earlier.generation)
-        if incident and is_new and self._before.state == "serving":
+        before, now = self._before, self._once(self._status)
+        known = {each.last_incident for each in _gangs(before)}
+        served = {each.generation for each in _gangs(before) if each.state == "serving"}
+        for incident in {each.last_incident for each in _gangs(now)} - known:
+            if incident is None or incident.generation not in served:
+                continue
             raise self._failure(
                 f"Generation {incident.generation} has failed during this daemon's restart: "
                 f"{incident.cause}.",
@@ -113,15 +120,17 @@ class _Restart:
         return self._client.ask(protocol.GetDaemon(), DaemonState, self._host)
 
     def _status(self) -> Status:
-        return self._client.ask(protocol.GetStatus(), Status, self._host)
+        return _whole_status(self._daemon, self._host)
 
     def _require_heard(self, pid: int) -> None:
         status = self._status()
         pids = {member.host: member.pid for member in status.members}
-        if status.head is None or pids.get(self._host) != pid:
+        if status.coordinator is None or pids.get(self._host) != pid:
             raise self._failure("The new daemon and the head do not hear each other.")
         heard = (each.host for each in self._before.members if each.pid and each.host in pids)
-        if status.head == self._host and (lost := [host for host in heard if not pids[host]]):
+        if status.coordinator == self._host and (
+            lost := [host for host in heard if not pids[host]]
+        ):
             raise self._failure(f"The new daemon, the head, does not hear {fold(lost)}.")
 
     def _once(self, attempt: Callable[[], T]) -> T:
@@ -147,6 +156,14 @@ class _Restart:
         return refusal(Cause.UPGRADE_FAILED, message, remedy, self._host)
 
 
+def _whole_status(daemon: Daemon, host: str | None) -> Status:
+    """Return that member's status, or its leader's where the member has only an outline."""
+    status = daemon.client.ask(protocol.GetStatus(), Status, host)
+    if status.is_outline:
+        return daemon.client.ask(protocol.GetStatus(), Status, status.coordinator)
+    return status
+
+
 def _require_supervisors(daemon: Daemon, hosts: list[str]) -> None:
     def lacks_one(host: str) -> bool:
         try:
@@ -168,6 +185,10 @@ def _require_supervisors(daemon: Daemon, hosts: list[str]) -> None:
             "That costs one load, and later upgrades none.",
             fold(old),
         )
+
+
+def _gangs(status: Status) -> tuple[Status | ReplicaView, ...]:
+    return status.replicas or (status,)
 
 
 def _absent(hosts: list[str]) -> list[Finding]:

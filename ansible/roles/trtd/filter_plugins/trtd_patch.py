@@ -12,13 +12,13 @@ def patch_plan(printed: str) -> dict[str, Any]:
     return {
         "host": next((each["host"] for each in running.values()), None),
         "running": list(running),
-        "most_loads": sum(len(each.get("replicas") or [None]) for each in running.values()),
+        "most_loads": sum(each.get("wanted_replicas") or 1 for each in running.values()),
         "silent": [each["summary"] for each in every if each["state"] == "unknown"],
         "in_use": [name for name, each in running.items() if _own(each)["role"] != "drained"],
         "would_go_down": [
             name
             for name, each in running.items()
-            if _own(each)["gpus"] and not each.get("replicas")
+            if _own(each)["gpus"] and not each.get("wanted_replicas")
         ],
     }
 

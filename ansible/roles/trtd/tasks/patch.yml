@@ -65,7 +65,7 @@
           /usr/local/bin/trtctl wait {{ item | quote }} --daemon --fail-fast {{ _trtd_load | quote }}
           /usr/local/bin/trtctl resume {{ _trtd_before.host | quote }} {{ item | quote }}
           {{ _trtd_as_service | join(' ') }} /usr/local/bin/trtctl check {{ item | quote }}
-          /usr/local/bin/trtctl wait {{ item | quote }} --fail-fast {{ _trtd_load | quote }}
+          /usr/local/bin/trtctl wait {{ item | quote }} --rollout --fail-fast {{ _trtd_load | quote }}
         chdir: /
       loop: "{{ _trtd_before.in_use }}"
       changed_when: true
