@@ -5,7 +5,7 @@ from dataclasses import replace
 import msgspec
 
 from trtd._core import incidents, node
-from trtd._core.config import OVERDUE
+from trtd._core.config import OVERDUE, Config
 from trtd._core.head import supervision
 from trtd._core.head.state import Head
 from trtd._core.member.state import Member
@@ -18,18 +18,19 @@ from trtd._findings import errors
 from trtd._planning.blocks import PlacementConstraints
 
 
-def first_state(copy: Copy, of_member: PersistentState) -> PersistentState:
-    """Return what a new copy knows: it numbers its generations on, and inherits any back-off."""
-    return PersistentState(
+def start(copy: Copy, config: Config, of_member: PersistentState, now: float) -> Node:
+    """Return a new copy's node. It numbers its generations on, and inherits any back-off.
+
+    Its target never changes, and allows no layout but the leader's.
+    """
+    persistent = PersistentState(
         highest_generation=copy.after, incident=copy.incident, quarantine=of_member.quarantine
     )
-
-
-def target_of(copy: Copy) -> Target:
-    """Return the one target that a copy ever has. It allows no layout but the leader's."""
     constraints = PlacementConstraints(copy.layout.head, copy.layout.gpus_per_node)
     launch_config = msgspec.structs.replace(copy.launch_config, constraints=constraints)
-    return Target(launch_config=launch_config, after=copy.after)
+    new = node.start(config, persistent, now)
+    target = Target(launch_config=launch_config, after=copy.after)
+    return replace(new, member=replace(new.member, target=target))
 
 
 def state_of(copy: Copy, of_copy: Node, now: float) -> CopyState:
