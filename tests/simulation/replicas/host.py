@@ -182,7 +182,7 @@ class Daemon(Shell):
         self.copies = {}
         self.settings, self.key = host.settings, host.settings.key
         self.incarnation = host.next_incarnation()
-        self.reloader = reloader.Reloader(world, self)
+        self.reloader = reloader.Reloader(world, self, {})
         self._summary = None
         config = self.config_for(self.settings).at(_UNIX_TIME + world.now, world.now)
         self.node = node.start(config, host.saved, world.now)

@@ -1,6 +1,6 @@
 """What the leader makes of its members' reports: each copy's condition, from all its hosts."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from functools import reduce
 
 from trtd._core import incidents
@@ -14,13 +14,15 @@ from trtd._planning.names import Generation
 def observe(
     membership: Membership,
     ordered: Iterable[Copy],
+    retired: Collection[str],
     config: Config,
     since: float,
     now: float,
 ) -> list[ObservedCopy]:
     """Return every copy that a host reports or that has just been `ordered`, by replica.
 
-    `since` is when this leader began to listen. A silent host counts with its last report.
+    The leader has `retired` some, which the reports may not show yet. `since` is when it began to
+    listen. A silent host counts with its last report.
     """
     copies = {copy.id: copy for copy in ordered}
     parts: dict[str, dict[str, HostedCopy]] = {}
@@ -29,14 +31,18 @@ def observe(
             copies[each.copy.id] = each.copy
             parts.setdefault(each.copy.id, {})[host] = each
     in_order = sorted(copies.values(), key=lambda copy: (copy.replica, copy.after, copy.id))
+    leaving = {*retired}
+    leaving |= {key for key, own in parts.items() if any(e.is_retiring for e in own.values())}
     return [
-        _observe(copy, parts.get(copy.id, {}), membership, config, since, now) for copy in in_order
+        _observe(copy, parts.get(copy.id, {}), leaving, membership, config, since, now)
+        for copy in in_order
     ]
 
 
 def _observe(
     copy: Copy,
     parts: Mapping[str, HostedCopy],
+    leaving: Collection[str],
     membership: Membership,
     config: Config,
     since: float,
@@ -64,7 +70,7 @@ def _observe(
     return ObservedCopy(
         copy=copy,
         stage=stage,
-        is_retiring=any(each.is_retiring for each in parts.values()),
+        is_retiring=copy.id in leaving,
         has_served=any(each.state.has_served for each in parts.values()),
         running=running,
         failure=next(filter(None, (each.state.failure for each in parts.values())), None),
@@ -74,7 +80,7 @@ def _observe(
         lost=lost,
         unfit=tuple(host for host, each in states.items() if is_stuck and each.is_unfit),
         is_unplaced=stage is Stage.IDLE
-        and any(_is_unplaced(copy, host, host in parts, membership) for host in reports),
+        and any(_is_unplaced(copy, host, leaving, membership) for host in reports),
         drained=tuple(host for host, report in reports.items() if report.drained),
         view=of_head.view if of_head else None,
     )
@@ -95,10 +101,10 @@ def loss(
     return incidents.record(fault, previous, author=config.host, revision=revision, noticed=noticed)
 
 
-def _is_unplaced(copy: Copy, host: str, has_it: bool, membership: Membership) -> bool:
+def _is_unplaced(copy: Copy, host: str, leaving: Collection[str], membership: Membership) -> bool:
     """Whether one of its GPUs there is in quarantine, or has gone to another copy."""
     report = membership.heard[host].report
     if any(each.id in copy.gpus_on(host) for each in report.quarantine):
         return True
-    others = (each.copy for each in report.copies if not each.is_retiring)
-    return not has_it and any(other.collides(copy, host) for other in others)
+    staying = [each.copy for each in report.copies if each.copy.id not in leaving]
+    return copy not in staying and any(other.collides(copy, host) for other in staying)

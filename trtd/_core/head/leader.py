@@ -65,7 +65,8 @@ def lead(head: Head, phase: Leading, config: Config, now: float, *, is_tick: boo
         return replace(head, phase=replace(phase, orders={}))
     head, phase = _judge_trial(head, replace(phase, has_gathered=True), config, now)
     goal, pool = goal_of(head, config, now), pool_of(head, config, now)
-    for _ in range(_STEPS_AT_ONCE):
+    # The leader's own member answers at once, so with no limit a wrong rule could loop for ever.
+    for _ in range(_STEPS_AT_ONCE if now > phase.stepped_at else 0):
         step = rollout.next_step(goal, phase.copies, pool)
         if isinstance(step, Wait):
             phase = replace(phase, wait=step)
@@ -73,6 +74,7 @@ def lead(head: Head, phase: Leading, config: Config, now: float, *, is_tick: boo
         if step.start and _must_pause(head, step, config, now):
             break
         phase = _observing(head, _taking(head, phase, step, config, now), config, now)
+        phase = replace(phase, stepped_at=now)
     if outcome := _outcome(head, phase, pool, config):
         return state.enter(head, state.Exiting(outcome), now)
     return replace(head, phase=replace(phase, orders=_orders(head, phase)))
@@ -141,16 +143,12 @@ def _observing(head: Head, phase: Leading, config: Config, now: float) -> Leadin
         for key, (copy, at) in phase.ordered.items()
         if key not in reported and key not in phase.retired and now - at < CLAIM_TIMEOUT
     }
-    seen = copy_reports.observe(
-        head.membership, (copy for copy, _ in ordered.values()), config, head.since, now
-    )
     # A start that is on its way may arrive after the order to retire, so that order is kept.
     retired = {
         key: at for key, at in phase.retired.items() if key in reported or now - at < CLAIM_TIMEOUT
     }
-    copies = tuple(
-        replace(each, is_retiring=True) if each.copy.id in retired else each for each in seen
-    )
+    new = (copy for copy, _ in ordered.values())
+    copies = tuple(copy_reports.observe(head.membership, new, retired, config, head.since, now))
     known = {each.copy.replica for each in copies}
     running = {number: each for number, each in phase.running.items() if number not in known}
     for each in copies:

@@ -101,6 +101,7 @@ class Leading:
     # Steps that the reports may not show yet, by the copy's id and with their times.
     ordered: Mapping[str, tuple[Copy, float]] = field(default_factory=dict)
     retired: Mapping[str, float] = field(default_factory=dict)
+    stepped_at: float = float("-inf")  # when it last took a step
     made: int = 0  # copies, for their ids
     running: Mapping[int, Running] = field(default_factory=dict)  # as each replica was last seen
     busy_at: float = 0.0  # when a trial last got on
