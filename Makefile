@@ -47,6 +47,8 @@ bench: host-tools
 simulate: dev-tools
 	$(RUN) tests.simulation --seeds 2000
 	$(RUN) tests.simulation --seeds 5 --hosts 256
+	$(RUN) tests.simulation --seeds 500 --replicas
+	$(RUN) tests.simulation.replicas.scale 256 1024
 
 soak: host-tools
 	$(RUN) tests.soak

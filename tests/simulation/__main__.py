@@ -5,6 +5,7 @@ import sys
 import time
 
 from tests.simulation import chaos
+from tests.simulation.replicas import chaos as with_replicas
 
 
 def main():
@@ -12,6 +13,7 @@ def main():
     parser.add_argument("--seeds", type=int, default=1000, help="how many (default: 1000)")
     parser.add_argument("--first-seed", type=int, default=0)
     parser.add_argument("--hosts", type=int, help="default: 1 to 6, by the seed")
+    parser.add_argument("--replicas", action="store_true", help="deployments with replicas")
     parser.add_argument("--trace", action="store_true", help="print each seed's whole trace")
     options = parser.parse_args()
     if options.seeds < 1 or (options.hosts is not None and options.hosts < 1):
@@ -19,7 +21,8 @@ def main():
 
     failed, simulated, messages, started = 0, 0.0, 0, time.process_time()
     for seed in range(options.first_seed, options.first_seed + options.seeds):
-        world, failure = chaos.attempt(seed, options.hosts)
+        story = with_replicas if options.replicas else chaos
+        world, failure = story.attempt(seed, options.hosts)
         simulated += world.now
         messages += world.network.messages
         if options.trace:

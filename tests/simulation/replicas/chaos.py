@@ -11,12 +11,13 @@ from trtd._core.incidents import Weight
 _TRACE_LINES = 150
 
 
-def attempt(seed):
+def attempt(seed, hosts=None):
     """The world after that seed's story, and the rule that it has broken with the trace, if any."""
     chance = random.Random(seed)
     ranks, gpus = chance.choice([(1, 1), (2, 1), (2, 1), (3, 1), (1, 4), (2, 4)])
     replicas = chance.randint(1, 3)
-    hosts = -(-(replicas + chance.randint(0, 2)) * ranks // gpus) + chance.randint(0, 1)
+    needed = -(-(replicas + chance.randint(0, 2)) * ranks // gpus) + chance.randint(0, 1)
+    hosts = max(hosts or 0, needed)
     world = World(hosts, replicas, ranks=ranks, gpus=gpus, seed=seed)
     try:
         world.start()
@@ -39,6 +40,7 @@ def _planned_changes(world, chance):
         for _ in range(chance.randint(0, 3)):
             world.run(chance.uniform(0, 10))
             world.interrupt_daemon(chance.choice(world.names), chance.uniform(0.3, 1.2))
+        world.run(2)
         served = {job.layout.revision for job in world.settle()}
         promised = wanted if has_room else wanted - 1
         rule = f"A planned change keeps {promised} replicas ready, but kept {world.least_ready}."

@@ -36,7 +36,7 @@ class Host:
         self.condition = None  # a finding that a survey makes
         self.fails_loads = False
         self.has_other_server = False
-        self.daemon = None
+        self.daemon = self.outcome = None
         self.ranks = []
         self.saved = PersistentState()
         self.incarnation = 0
@@ -244,7 +244,8 @@ class Daemon(Shell):
                 self._clock.note(self.name, f"> retires {key[:4]}")
                 world.referee.on_retire(self, self.copies[key].copy)
                 self.copies[key].emit(events.StopAsked(at_once))
-            case actions.Exit():
+            case actions.Exit(outcome):
+                self.host.outcome = outcome
                 self.end(quietly=False)
 
     def on_change(self):

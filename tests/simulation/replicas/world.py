@@ -121,6 +121,12 @@ class World:
             return len(usable) * (gpus // self.shape.world_size)
         return len(usable) * gpus // self.shape.world_size
 
+    def status(self):
+        return self.leader.status()
+
+    def would_interrupt(self):
+        return node.would_interrupt(self.leader.node, None)
+
     def note_incident(self, copy, incident):
         if incident:
             key = copy.replica, incident.generation
