@@ -13,6 +13,7 @@ from trtd._core.view import Endpoints
 from trtd._findings import Finding
 from trtd._planning.inventory import Gpu, Inventory
 from trtd._planning.names import Generation
+from trtd._spec.schema import Restarts, Timeouts
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,14 @@ class EndpointsChanged:
 @dataclass(frozen=True)
 class RestartAnnounced:
     """The daemon is about to make way for a successor, and its ranks stay."""
+
+
+@dataclass(frozen=True)
+class LimitsChanged:
+    """A reload has changed these for the deployment, and so for each of its copies."""
+
+    timeouts: Timeouts
+    restarts: Restarts
 
 
 @dataclass(frozen=True)
@@ -277,5 +286,5 @@ GrantEvent = (
 )
 CopyEvent = CopyChanged | CopyEnded
 ReloadEvent = SettingsStaged | ChecksEnded | AdoptAsked | OrderAnswered | TrialFollowed
-DaemonEvent = Tick | Received | EndpointsChanged | RestartAnnounced
+DaemonEvent = Tick | Received | EndpointsChanged | LimitsChanged | RestartAnnounced
 Event = DaemonEvent | HostEvent | HeadEvent | GrantEvent | CopyEvent | ReloadEvent

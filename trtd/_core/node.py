@@ -212,6 +212,8 @@ class _Transition:
             self._reconfigure(replace(config, endpoints=event.endpoints))
         elif isinstance(event, events.RestartAnnounced):
             self._announce_restart()
+        elif isinstance(event, events.LimitsChanged):
+            self._reconfigure(replace(config, timeouts=event.timeouts, restarts=event.restarts))
         elif isinstance(event, events.HostEvent):
             self._update_member(local_events.on_host_event(member, config, event, now))
         elif isinstance(event, events.GrantEvent):

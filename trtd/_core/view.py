@@ -150,6 +150,13 @@ class View(msgspec.Struct, frozen=True, kw_only=True):
     is_outline: bool = msgspec.field(default=False, name="outline")
 
     @property
+    def serving_hosts(self) -> tuple[str, ...]:
+        """The hosts that have ranks of a model that serves."""
+        gangs: tuple[View | ReplicaView, ...] = self.replicas or (self,)
+        serving = (each for each in gangs if each.state == "serving")
+        return tuple({rank.host: None for each in serving for rank in each.ranks})
+
+    @property
     def coordinator(self) -> str | None:
         """The member that takes an operator's orders: the leader, or else the only head."""
         return self.leader if self.wanted_replicas else self.head

@@ -45,7 +45,7 @@ class GpuGuard:
         self._stalled_since: float | None = None
         self._behind_hung_driver: set[str] = set()
 
-    def observe(self, member: Member, spec: Spec) -> None:
+    def observe(self, member: Member, spec: Spec, of_copies: Iterable[Member] = ()) -> None:
         """Follow the member's state. Call it after every change, and so at least once a tick."""
         self._behind_hung_driver = _quarantined(member) - _faulty(member)
         gpus = member.inventory.gpus if member.inventory else ()
@@ -59,7 +59,10 @@ class GpuGuard:
         # Last, since each event calls this again with a newer state.
         if self._stalled_since is None:
             self._lift(gpu.id for gpu in gpus if member.is_fresh)
-        elif is_driver_to_blame(member, spec, time.monotonic() - self._stalled_since):
+        elif any(
+            is_driver_to_blame(each, spec, time.monotonic() - self._stalled_since)
+            for each in (member, *of_copies)
+        ):
             self._quarantine_all()
         is_real = any(gpu.name != DECLARED for gpu in gpus)
         self._warn(Cause.NVML_RELEASED, _RELEASED if is_paused and is_real else None)
@@ -129,7 +132,7 @@ def is_driver_to_blame(member: Member, spec: Spec, stalled_for: float) -> bool:
 
 def awaits_repair(member: Member) -> bool:
     """Whether someone may be about to reset a GPU here, which any open NVML session prevents."""
-    return member.grant is None and (member.persistent.drained or bool(_faulty(member)))
+    return member.is_idle and (member.persistent.drained or bool(_faulty(member)))
 
 
 def may_stop_reading(member: Member) -> bool:

@@ -1,6 +1,7 @@
 """Answers trtctl's requests, here or by passing them to another member."""
 
 import asyncio
+import contextlib
 from collections.abc import Awaitable, Callable, Mapping
 from typing import TypeVar
 
@@ -20,12 +21,12 @@ from trtd._daemon.shell import Shell
 from trtd._findings import TrtdError, refusal
 from trtd._host import builds, folders
 from trtd._runtime import logs
-from trtd._runtime.launch import Launch
 from trtd._spec.secrets import read_env_file
 
 T = TypeVar("T")
 _MAX_READERS = 16
 _PEER_SECONDS = 4.0
+_LEADER_SECONDS = 1.5
 _RESTART_SECONDS = 9.0  # for a peer whose daemon restarts. trtctl waits a little longer
 
 
@@ -120,7 +121,7 @@ class RequestHandlers:
         shell = self._shell
         match request:
             case protocol.GetStatus():
-                return shell.status()
+                return await self._status()
             case protocol.GetIncidents(since):
                 every = await self._from_disk(shell.store.incidents)
                 kept = [each for each in every if each.generation.number >= since]
@@ -136,7 +137,7 @@ class RequestHandlers:
             case protocol.GetDaemon():
                 return self._daemon_state(await in_thread(builds.running))
             case protocol.HasRanks():
-                return shell.launch is not None
+                return bool(shell.launches() or shell.node.member.copies)
 
     async def _change(self, request: protocol.Change) -> object:
         """Make the change. For one that must outlast the daemon, return whether it is on disk."""
@@ -146,7 +147,7 @@ class RequestHandlers:
                 shell.emit(events.RestartAsked())
                 return None
             case protocol.Retry():
-                shell.emit(events.RetryAsked())
+                shell.emit_with_copies(events.RetryAsked())
                 return None
             case protocol.ProposeDrain(host):
                 shell.emit(events.HostDrainProposed(host))
@@ -157,7 +158,7 @@ class RequestHandlers:
             case protocol.SetDrained(drained):
                 shell.emit(events.HostDrainAsked(drained))
             case protocol.ClearQuarantine(ids):
-                shell.emit(events.QuarantineCleared(ids))
+                shell.emit_with_copies(events.QuarantineCleared(ids))
         return await shell.store.flush()
 
     def _daemon_state(self, build: builds.Build) -> protocol.DaemonState:
@@ -176,14 +177,24 @@ class RequestHandlers:
         supervisor.upgrade(ticket)
         return ticket
 
+    async def _status(self) -> protocol.Status:
+        """Return the status. Among many hosts, only the leader has more than its outline."""
+        status = self._shell.status()
+        if status.is_outline and status.leader:
+            with contextlib.suppress(OSError, TrtdError):
+                answer = await self._shell.ask(status.leader, protocol.GetStatus(), _LEADER_SECONDS)
+                whole = protocol.body_of(answer, protocol.Status)
+                return msgspec.structs.replace(whole, spec=status.spec, host=status.host)
+        return status
+
     def _of_ranks(self, request: protocol.OfRanks) -> object:
-        match self._shell.launch, request:
-            case Launch() as launch, protocol.GetProbe():
-                return launch.context.launch_inputs.model.probe
-            case Launch() as launch, protocol.KillRank(generation, rank):
-                if launch.context.generation.number == generation and launch.kill(rank):
-                    log.logger.info(f"An operator has had rank {rank} killed, as a test.")
-                    return None
+        for launch in self._shell.launches(request.replica):
+            context = launch.context
+            if isinstance(request, protocol.GetProbe):
+                return context.launch_inputs.model.probe
+            if context.generation.number == request.generation and launch.kill(request.rank):
+                log.logger.info(f"An operator has had rank {request.rank} killed, as a test.")
+                return None
         remedy = "See the ranks with `trtctl status`."
         raise refusal(Cause.NOT_LAUNCHED, "No such rank runs there.", remedy, self._shell.host)
 
@@ -232,17 +243,20 @@ class RequestHandlers:
         return await asyncio.shield(reading)  # a cancelled request cannot end its thread
 
     def _read_log(self, request: protocol.GetLog) -> protocol.LogPart:
-        shell, launch = self._shell, self._shell.launch
-        folder, is_over = logs.folder_of(shell.store.log_root, request.generation), True
-        if launch and launch.context.generation.number == request.generation:
-            folder, is_over = launch.log_folder, False
+        shell = self._shell
+        root = logs.root_of(shell.store.folder, request.replica)
+        folder, is_over = logs.folder_of(root, request.generation), True
+        for launch in shell.launches(request.replica):
+            if launch.context.generation.number == request.generation:
+                folder, is_over = launch.log_folder, False
         return log_parts.read(folder, request, shell.host, self._secrets(), is_over=is_over)
 
     def _secrets(self) -> Mapping[str, str]:
         """Return the secrets to hide from a log. It blocks, and raises if they cannot be read."""
         shell = self._shell
-        if shell.spec.env_file is None or shell.secrets:
-            return shell.secrets
+        known = {k: value for each in shell.with_copies for k, value in each.secrets.items()}
+        if shell.spec.env_file is None or known:
+            return known
         return read_env_file(shell.spec.env_file)
 
 

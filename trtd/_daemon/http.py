@@ -9,10 +9,12 @@ import socket
 from collections.abc import Callable
 
 from trtd._aio import Tasks
+from trtd._core.member.state import Member
 from trtd._core.view import View
 from trtd._daemon.store import Warn
 from trtd._daemon.supervisor import Supervisor, Verdicts
 from trtd._host import ports
+from trtd._spec.schema import MAX_SLOTS
 from trtd._supervisor import health, protocol
 from trtd._words import one_line
 
@@ -21,12 +23,23 @@ _DEADLINE = 10.0
 _PROMETHEUS = "text/plain; version=0.0.4; charset=utf-8"
 
 
-def verdicts(view: View, host: str) -> Verdicts:
-    """Return what each path that asks about readiness is to answer."""
+def verdicts(view: View, member: Member) -> Verdicts:
+    """Return what each path that asks about readiness is to answer: one for each slot."""
+    views = {0: view} if view.wanted_replicas is None else {}
+    for each in member.copies:
+        if each.state.view:  # which only its head has
+            views[each.copy.slot] = each.state.view
+    found = {f"/ready/{slot}": _verdict(views.get(slot), member.host) for slot in range(MAX_SLOTS)}
+    return {"/ready": found["/ready/0"], **found}
+
+
+def _verdict(view: View | None, host: str) -> tuple[bool, str]:
+    if view is None:
+        return False, "not ready: no replica has its head in this slot"
     if view.state == "serving" and view.head == host:
-        return {"/ready": (True, "ready")}
+        return True, "ready"
     why = f"the head is {view.head}" if view.state == "serving" else view.state
-    return {"/ready": (False, f"not ready: {one_line(why)}")}
+    return False, f"not ready: {one_line(why)}"
 
 
 class HealthServer:

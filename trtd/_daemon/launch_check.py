@@ -45,16 +45,16 @@ class LaunchCheck:
 
     async def obey(self, order: CheckLaunch) -> LaunchChecked:
         shell = self._shell
-        running = shell.launch.context if shell.launch else None
+        own = shell.occupied()
         snapshot = await staging.snapshot_of(
             partial(shell.snapshots.find, shell.spec, order.launch_config)
         )
         shell.snapshots.put(order.launch_config.key, snapshot)
-        inventory = await staging.inventory_for(shell.spec, shell.host, snapshot, running)
+        inventory = await staging.inventory_for(shell.spec, shell.host, snapshot, own)
         persistent = shell.node.member.persistent
         return LaunchChecked(
             inventory=inventory,
-            has_ranks=running is not None,
+            has_ranks=bool(own.gpus),
             drained=persistent.drained,
             generation=persistent.highest_generation,
         )

@@ -3,6 +3,8 @@
 import asyncio
 from collections.abc import Awaitable, Callable
 
+import msgspec
+
 from trtd._aio import Tasks
 from trtd._core import events
 from trtd._core.messages import Message
@@ -23,7 +25,8 @@ class MeshManager:
         self._tasks = tasks
         self._emit = emit
         self._mesh: Mesh | None = None
-        self._dialled: tuple[str, ...] = ()
+        self._dialled: dict[str, tuple[str, ...]] = {}  # by copy, and "" for the member itself
+        self._channels: dict[str, Callable[[events.Event], None]] = {}  # likewise
         self._changing = asyncio.Lock()
 
     async def use(self, spec: Spec, key: ClusterKey | None) -> None:
@@ -34,18 +37,27 @@ class MeshManager:
             self.key = key
             if key:
                 address, port = own_address(spec, self._host), spec.ports.mesh
-                self._mesh = Mesh(key, address, port, tasks=self._tasks, emit=self._emit)
-                self._mesh.dial(self._dialled)
+                self._mesh = Mesh(key, address, port, tasks=self._tasks, emit=self._deliver)
+                self._dial_all()
 
     async def listen(self) -> tuple[Finding, ...]:
         """Start listening, or return why that fails. It is safe to repeat."""
         obstacle = await self._mesh.listen(self.answer) if self._mesh else None
         return (obstacle,) if obstacle else ()
 
-    def dial(self, hosts: tuple[str, ...]) -> None:
-        self._dialled = hosts
-        if self._mesh:
-            self._mesh.dial(hosts)
+    def dial(self, hosts: tuple[str, ...], copy: str = "") -> None:
+        self._dialled[copy] = hosts
+        self._dial_all()
+
+    def open_channel(self, copy: str, emit: Callable[[events.Event], None]) -> "MeshManager":
+        """Return the mesh as a copy's shell uses it. Its messages share the member's links."""
+        self._channels[copy] = emit
+        return _Channel(self, copy, self._host, self._tasks, emit)
+
+    def close_channel(self, copy: str) -> None:
+        del self._channels[copy]
+        self._dialled.pop(copy, None)
+        self._dial_all()
 
     def send(self, host: str, message: Message) -> None:
         if self._mesh:
@@ -61,3 +73,42 @@ class MeshManager:
         mesh, self._mesh = self._mesh, None
         if mesh:
             await mesh.close()
+
+    def _dial_all(self) -> None:
+        if self._mesh:
+            self._mesh.dial(host for hosts in self._dialled.values() for host in hosts)
+
+    def _deliver(self, event: events.Event) -> None:
+        """Give a message to the shell that it is for, and news of a link to all that use it."""
+        if isinstance(event, events.LinkChanged):
+            copies = [copy for copy, hosts in self._dialled.items() if event.host in hosts]
+        else:
+            copies = [event.message.copy if isinstance(event, events.Received) else ""]
+        for copy in copies:
+            if emit := self._channels.get(copy) if copy else self._emit:
+                emit(event)
+
+
+class _Channel(MeshManager):
+    """One copy's share of the member's mesh."""
+
+    def __init__(
+        self,
+        of_member: MeshManager,
+        copy: str,
+        host: str,
+        tasks: Tasks,
+        emit: Callable[[events.Event], None],
+    ) -> None:
+        super().__init__(host, tasks, emit)
+        self._of_member = of_member
+        self._copy = copy
+
+    async def listen(self) -> tuple[Finding, ...]:
+        return await self._of_member.listen()
+
+    def dial(self, hosts: tuple[str, ...], copy: str = "") -> None:
+        self._of_member.dial(hosts, copy or self._copy)
+
+    def send(self, host: str, message: Message) -> None:
+        self._of_member.send(host, msgspec.structs.replace(message, copy=self._copy))

@@ -244,10 +244,10 @@ class Reloader:
             new = await staging.settings(shell.spec, host)
             shell.staged[ticket] = files = staging.StagedFiles(new, shell.mesh_manager.key)
             shell.emit(events.SettingsStaged(ticket, shell.config_for(new.spec)))
-        running = shell.launch.context if shell.launch else None
+        own = shell.occupied()
         in_use = shell.snapshot_in_use()
         revision = in_use.revision if in_use else ""
-        found = await staging.survey(new.spec, host, revision, running)
+        found = await staging.survey(new.spec, host, revision, own)
         shell.staged[ticket] = replace(files, snapshot=found.snapshot)
         shell.staged = {t: each for t, each in shell.staged.items() if shell.node.commits.ticket(t)}
         way_back = targets.way_back(shell.node.member.target)
@@ -266,10 +266,10 @@ class Reloader:
             can_go_back=can_go_back,
             target=member.target,
             revision=revision,
-            has_ranks=running is not None,
+            has_ranks=bool(own.gpus),
             drained=member.persistent.drained,
             generation=member.persistent.highest_generation,
-            serving_on=tuple({rank.host: None for rank in view.ranks if view.state == "serving"}),
+            serving_on=view.serving_hosts,
         )
 
     # The commit

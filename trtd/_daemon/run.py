@@ -21,6 +21,7 @@ from trtd._core.messages import Outcome
 from trtd._core.view import View
 from trtd._daemon import checkpointer, installation_watch, log, records
 from trtd._daemon.control import ControlServer
+from trtd._daemon.copies import Copies
 from trtd._daemon.handlers import RequestHandlers
 from trtd._daemon.http import HealthServer, verdicts
 from trtd._daemon.metrics import Metrics
@@ -173,6 +174,7 @@ class _Daemon:
             Metrics(shell),
             own_address(spec, host),
         )
+        Copies(shell, tasks)
         shell.mesh_manager.answer = handlers.answer_member
         stack.push_async_callback(shell.mesh_manager.close)
         await shell.mesh_manager.use(spec, setup.key)
@@ -230,7 +232,7 @@ class _Daemon:
 
     def _pass_on_verdicts(self) -> None:
         """Tell the supervisor of a change at once, so that /ready is never behind the status."""
-        if self._shell and verdicts(self._shell.view(), self._shell.host) != self._verdicts:
+        if self._shell and verdicts(self._shell.view(), self._shell.node.member) != self._verdicts:
             self._ping()
 
     def _ping(self) -> None:
@@ -238,7 +240,7 @@ class _Daemon:
             self._supervisor.ping(self._summary, stopping=self._is_stopping)
             return
         view = shell.view()
-        self._verdicts = verdicts(view, shell.host)
+        self._verdicts = verdicts(view, shell.node.member)
         self._supervisor.ping(
             self._summary,
             stopping=self._is_stopping,
@@ -271,7 +273,7 @@ class _Daemon:
         """Make way for the installed code, and leave the ranks to it."""
         assert self._shell
         await self._shell.store.flush()
-        await self._shell.announce_restart()
+        await asyncio.gather(*(each.announce_restart() for each in self._shell.with_copies))
         if not self._shell.outcome.done():
             self._is_leaving = True
             self._end(Outcome("stopped"))

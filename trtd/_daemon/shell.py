@@ -36,6 +36,7 @@ from trtd._planning.inventory import Gpu, Inventory
 from trtd._runtime import handover, keeper_client
 from trtd._runtime.launch import Launch
 from trtd._runtime.launch_context import LaunchContext, Supervision
+from trtd._servers.registry import server_for
 from trtd._servers.snapshot import ModelSnapshot
 from trtd._spec.schema import Spec
 from trtd._survey import snapshots
@@ -54,7 +55,7 @@ class Shell:
         self.spec = spec
         self.host = host
         self.store = store
-        self.mesh_manager = MeshManager(host, tasks, self.emit)
+        self.mesh_manager = self._new_mesh_manager(tasks)
         self.checkpointer = Checkpointer(spec, supervisor)
         inheritance = self.checkpointer.inheritance
         before = inheritance.shell if inheritance else None
@@ -73,13 +74,14 @@ class Shell:
         self.secrets: Mapping[str, str] = {}
         self.observers: list[Callable[[], None]] = []  # called after each change
         self.perform_for_reload: Callable[[actions.SendOrder | actions.UseStaged], None]
+        self.perform_for_copies: Callable[[actions.CopyAction], None]
         self.outcome: asyncio.Future[Outcome] = asyncio.get_running_loop().create_future()
 
         config = Config.of(spec, host, incarnation=store.incarnation, pid=os.getpid())
         config = dataclasses.replace(config, version=builds.VERSION, supervisor_pid=supervisor.pid)
         self.now = asyncio.get_running_loop().time  # monotonic, and the same as the tasks' timers
         now = self.now()
-        self.node = node.start(config.at(time.time(), now), store.persistent, now)
+        self.node = self._new_node(config.at(time.time(), now), now)
         if inheritance:
             staged = {key: self.config_for(each.settings.spec) for key, each in self.staged.items()}
             self.node = resuming.resume(inheritance.node, self.node.config, staged, now)
@@ -92,9 +94,8 @@ class Shell:
         )  # from an earlier daemon, until they are seen to have ended
         self.launch_inputs: LaunchInputs | None = None
         self._warnings: dict[str, tuple[Finding, ...]] = {}
-        gpu_guard = GpuGuard(tasks, self.emit, self.warn)
         self.observers.append(lambda: self.warn("checkpoint", self.checkpointer.trouble))
-        self.observers.append(lambda: gpu_guard.observe(self.node.member, self.spec))
+        self._guard_gpus()
 
     async def resume(self) -> None:
         """Carry on from the last daemon's checkpoint, if there is one. Call it before `start`."""
@@ -154,6 +155,25 @@ class Shell:
             return self.spec
         return snapshots.for_launch(self.spec, self.launch_inputs.snapshot, self.host)
 
+    @property
+    def with_copies(self) -> list["Shell"]:
+        """This shell, and those of its copies."""
+        return [self, *self.copies.values()]
+
+    def launches(self, replica: int | None = None) -> list[Launch]:
+        """Return what runs on this host, of that replica or of any."""
+        found = (each.launch for each in self.with_copies if each.launch)
+        return [each for each in found if replica in (None, each.context.spec.replica)]
+
+    def occupied(self) -> staging.Occupied:
+        """Return the GPUs and ports that are this deployment's, also between a copy's launches."""
+        gpus = {gpu for each in self.node.member.copies for gpu in each.copy.gpus_on(self.host)}
+        gpus |= {gpu.id for each in self.launches() for gpu in each.context.placement.gpus}
+        heads = [each.launch_spec for each in self.copies.values() if each.spec.head == self.host]
+        heads += (e.context.spec for e in self.launches() if e.context.layout.head == self.host)
+        ports = {port for spec in heads for port in server_for(spec).ports(spec)}
+        return staging.Occupied(frozenset(gpus), frozenset(ports))
+
     def snapshot_in_use(self) -> ModelSnapshot | None:
         launch_inputs = self.launch.context.launch_inputs if self.launch else self.launch_inputs
         last = launch_inputs.snapshot if launch_inputs else None
@@ -176,6 +196,18 @@ class Shell:
             self.launch.use_timeouts(self.spec.timeouts)
         self._update_endpoints()
         self._tasks.start(self._survey_anew())
+        for each in self.copies.values():
+            each.use_limits(self.spec)
+
+    def use_limits(self, of_member: Spec) -> None:
+        """Give a copy the settings of a reload that need no launch."""
+        timeouts, restarts = of_member.timeouts, of_member.restarts
+        self.spec = dataclasses.replace(
+            self.spec, timeouts=timeouts, restarts=restarts, waive=of_member.waive
+        )
+        if self.launch:
+            self.launch.use_timeouts(timeouts)
+        self.deliver(events.LimitsChanged(timeouts, restarts))
 
     async def ask(
         self,
@@ -227,12 +259,40 @@ class Shell:
             with self._tasks.reporting():
                 observer()
 
+    def deliver(self, event: events.Event) -> None:
+        """Emit an event that comes from outside this shell."""
+        self.emit(event)
+
+    def emit_with_copies(self, event: events.Event) -> None:
+        """Emit an event that concerns the member and each of its copies."""
+        for each in self.with_copies:
+            each.deliver(event)
+
+    def reserve_again(self) -> None:
+        """Take any of the GPUs' locks that an inherited keeper has held."""
+        self._reserve(self.node.member.locked_gpus)
+
     def warn(self, subject: str, *findings: Finding | None) -> None:
         """Replace the warnings about one subject. With no findings, withdraw them."""
         present = tuple(filter(None, findings))
         if self._warnings.get(subject, ()) != present:
             self._warnings[subject] = present
             self.emit(events.Warned(tuple(f for each in self._warnings.values() for f in each)))
+
+    def _new_mesh_manager(self, tasks: Tasks) -> MeshManager:
+        return MeshManager(self.host, tasks, self.emit)
+
+    def _new_node(self, config: Config, now: float) -> node.Node:
+        return node.start(config, self.store.persistent, now)
+
+    def _guard_gpus(self) -> None:
+        guard = GpuGuard(self._tasks, self.emit_with_copies, self.warn)
+
+        def observe() -> None:
+            of_copies = (each.node.member for each in self.copies.values())
+            guard.observe(self.node.member, self.spec, of_copies)
+
+        self.observers.append(observe)
 
     def _perform_all(self, todo: Iterable[actions.Action]) -> None:
         for action in todo:
@@ -258,6 +318,8 @@ class Shell:
                 self._reserve(reserved)
             case actions.SendOrder() | actions.UseStaged():
                 self.perform_for_reload(action)
+            case actions.StartCopy() | actions.RetireCopy():
+                self.perform_for_copies(action)
             case actions.Exit(outcome):
                 self.outcome.set_result(outcome)
             case _ if self.launch and isinstance(action, actions.LaunchAction):
@@ -329,7 +391,8 @@ class Shell:
 
     def _needed_launch_configs(self) -> set[str]:
         own = self.node.member
-        return targets.needed(own.target) | {each.key for each in own.persistent.served}
+        configs = (*own.persistent.served, *(each.copy.launch_config for each in own.copies))
+        return targets.needed(own.target) | {each.key for each in configs}
 
     def _on_launch_event(self, event: events.Event) -> None:
         if isinstance(event, events.Warned):
@@ -337,7 +400,7 @@ class Shell:
             return
         if isinstance(event, events.Released):
             self.launch = None
-            self._reserve(self.node.member.locked_gpus)  # an inherited keeper has held the locks
+            self.reserve_again()
             self.warn("launch")
             self.warn("overlay")
         self.emit(event)
@@ -370,8 +433,9 @@ class Shell:
         if self._inherits_ranks:
             conditions += (_OLD_RANKS,)
         rejected = rolled_back.rejected if rolled_back else ()
+        own = self.occupied() if self.spec.replicas else staging.Occupied()
         survey, launch_config = await self.snapshots.survey(
-            self.spec, target_config, conditions, rejected
+            self.spec, target_config, conditions, rejected, own.ports
         )
         self.store.remember_settings(self.snapshots.settings(self.node.member.persistent.served))
         if survey.launch_inputs and not errors(survey.inventory.findings):
@@ -379,6 +443,8 @@ class Shell:
             self.secrets = {**self.secrets, **survey.launch_inputs.secrets}
             self._update_endpoints()
         inventory = survey.inventory
+        if self.spec.replicas:  # the leader knows which GPUs its copies have
+            inventory = staging.without_ranks(inventory, own.gpus | self.occupied().gpus)
         if _OLD_RANKS in conditions:  # it is they that hold the locks, and no other deployment
             inventory = msgspec.structs.replace(inventory, gpus=())
         self.emit(events.Surveyed(inventory, launch_config, survey.refusal))

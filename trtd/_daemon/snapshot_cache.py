@@ -68,6 +68,7 @@ class SnapshotCache:
         target_config: LaunchConfig | None,
         conditions: tuple[Finding, ...],
         rejected: Collection[str] = (),
+        own_ports: frozenset[int] = frozenset(),
     ) -> tuple[SurveyResult, LaunchConfig]:
         """Survey the host for the target, or with no target for the spec's own revision.
 
@@ -77,7 +78,7 @@ class SnapshotCache:
         kept = self.get(target_config.key) if target_config else None
         is_earlier = target_config and (rejected or target_config.key in self._inherited)
         then = self._as_it_was(spec, target_config) if target_config and is_earlier else spec
-        survey = await self._surveyor_for(then, target_config, kept).survey(conditions)
+        survey = await self._surveyor_for(then, target_config, kept, own_ports).survey(conditions)
         if survey.snapshot is None:
             constraints = PlacementConstraints(spec.head, spec.ranks_per_host)
             return survey, target_config or LaunchConfig(
@@ -92,7 +93,7 @@ class SnapshotCache:
             self.put(launch_config.key, survey.snapshot)
         if target_config and kept is None:
             # Once more, since the host was judged by a spec that may not be the target's.
-            return await self.survey(spec, target_config, conditions, rejected)
+            return await self.survey(spec, target_config, conditions, rejected, own_ports)
         return survey, launch_config
 
     def _as_it_was(self, spec: Spec, launch_config: LaunchConfig) -> Spec:
@@ -100,15 +101,19 @@ class SnapshotCache:
         return stored.applied_to(spec, self._host) if stored else spec
 
     def _surveyor_for(
-        self, spec: Spec, target_config: LaunchConfig | None, kept: ModelSnapshot | None
+        self,
+        spec: Spec,
+        target_config: LaunchConfig | None,
+        kept: ModelSnapshot | None,
+        own_ports: frozenset[int],
     ) -> Surveyor:
         """Reuse the last surveyor if it fits, so that a hung call does not get a second thread."""
-        if self._surveyor is None or self._subject != (spec, target_config, kept):
-            self._subject = spec, target_config, kept
+        if self._surveyor is None or self._subject != (spec, target_config, kept, own_ports):
+            self._subject = spec, target_config, kept, own_ports
             if kept:
                 then = snapshots.for_launch(spec, kept, self._host)
-                self._surveyor = Surveyor(then, self._host, read=kept.intact)
+                self._surveyor = Surveyor(then, self._host, read=kept.intact, own_ports=own_ports)
             else:
                 find = partial(snapshots.find, spec, target_config) if target_config else None
-                self._surveyor = Surveyor(spec, self._host, read=find)
+                self._surveyor = Surveyor(spec, self._host, read=find, own_ports=own_ports)
         return self._surveyor

@@ -16,7 +16,6 @@ from trtd._mesh import keys
 from trtd._planning.checks.waiver import waiving
 from trtd._planning.inventory import Inventory
 from trtd._planning.names import short_hash
-from trtd._runtime.launch_context import LaunchContext
 from trtd._servers.registry import server_for
 from trtd._servers.snapshot import ModelSnapshot
 from trtd._spec.reader import read_spec
@@ -50,6 +49,14 @@ class StagedFiles:
 
 
 @dataclass(frozen=True)
+class Occupied:
+    """What the deployment's own ranks use on this host, and would leave to their successors."""
+
+    gpus: frozenset[str] = frozenset()
+    ports: frozenset[int] = frozenset()
+
+
+@dataclass(frozen=True)
 class StagedModel:
     """The model that a new spec leads to, or the faults for which there is none."""
 
@@ -75,17 +82,14 @@ async def settings(old: Spec, host: str) -> StagedSettings:
         raise refusal(Cause.HOST_STALLED, message, remedy) from error
 
 
-async def survey(
-    spec: Spec, host: str, revision: str, running: LaunchContext | None
-) -> StagedModel:
+async def survey(spec: Spec, host: str, revision: str, own: Occupied) -> StagedModel:
     """Survey the host for a new spec, as if its ranks had ended. `revision` is the one in use."""
-    ports = _own_ports(running, host)
     read = partial(_read_whole, spec, revision)
-    surveyor = Surveyor(spec, host, read=read, read_deadline=_MODEL_DEADLINE, own_ports=ports)
+    surveyor = Surveyor(spec, host, read=read, read_deadline=_MODEL_DEADLINE, own_ports=own.ports)
     found = await surveyor.survey(())
     if found.snapshot is None:
         return StagedModel(None, None, found.model_faults)
-    inventory = _without_ranks(found.inventory, running) if running else found.inventory
+    inventory = without_ranks(found.inventory, own.gpus)
     parts = _parts(found.snapshot)
     candidate = Candidate(
         launch_config=found.snapshot.launch_config(), inventory=inventory, parts=parts
@@ -104,13 +108,11 @@ async def snapshot_of(find: Callable[[], ModelSnapshot]) -> ModelSnapshot:
         ) from error
 
 
-async def inventory_for(
-    spec: Spec, host: str, snapshot: ModelSnapshot, running: LaunchContext | None
-) -> Inventory:
+async def inventory_for(spec: Spec, host: str, snapshot: ModelSnapshot, own: Occupied) -> Inventory:
     """Return the host as a launch of that snapshot would find it, with `env_file` and programs."""
-    then, ports = snapshots.for_launch(spec, snapshot, host), _own_ports(running, host)
-    found = await Surveyor(then, host, read=snapshot.intact, own_ports=ports).survey(())
-    return _without_ranks(found.inventory, running) if running else found.inventory
+    then = snapshots.for_launch(spec, snapshot, host)
+    found = await Surveyor(then, host, read=snapshot.intact, own_ports=own.ports).survey(())
+    return without_ranks(found.inventory, own.gpus)
 
 
 async def is_intact(snapshot: ModelSnapshot | None) -> bool:
@@ -134,10 +136,6 @@ async def has_drifted(spec: Spec, host: str, in_use: ModelSnapshot) -> bool:
     return found.revision != in_use.revision if found.is_whole else not await is_intact(in_use)
 
 
-def _own_ports(running: LaunchContext | None, host: str) -> Collection[int]:
-    return running.server.ports(running.spec) if running and running.layout.head == host else ()
-
-
 def _obstacles(old: Spec, new: Spec, host: str) -> Iterator[Finding]:
     if host not in new.hosts:
         yield Finding(
@@ -149,6 +147,7 @@ def _obstacles(old: Spec, new: Spec, host: str) -> Iterator[Finding]:
     fixed = {
         "The mesh port": old.ports.mesh == new.ports.mesh,
         "The health port": old.ports.health == new.ports.health,
+        "Whether the spec has `replicas`": (old.replicas is None) == (new.replicas is None),
         "`state_dir`": old.state_dir == new.state_dir,
     }
     for what in (what for what, is_same in fixed.items() if not is_same):
@@ -182,9 +181,10 @@ def _read_whole(spec: Spec, in_use: str) -> ModelSnapshot:
         ) from error
 
 
-def _without_ranks(inventory: Inventory, running: LaunchContext) -> Inventory:
-    """Return the inventory as it will be when the running ranks have ended."""
-    own = {gpu.id for gpu in running.placement.gpus}
+def without_ranks(inventory: Inventory, own: Collection[str]) -> Inventory:
+    """Return the inventory as it will be when the ranks on those GPUs have ended."""
+    if not own:
+        return inventory
     free = partial(msgspec.structs.replace, taken=False, held=0, holders=())
     gpus = tuple(free(gpu) if gpu.id in own else gpu for gpu in inventory.gpus)
     # They fill /dev/shm too. If the new ranks find too little there, the reload goes back.

@@ -239,6 +239,10 @@ class Spec:
         return (self.source or self.path).parent
 
     @property
+    def replica(self) -> int | None:
+        return self.copy.replica if self.copy else None
+
+    @property
     def slots(self) -> int:
         """How many slots a host can need: one for each replica, and one for a replacement."""
         return min(self.replicas + 1, MAX_SLOTS) if self.replicas else 1

@@ -71,12 +71,10 @@ def for_launch(spec: Spec, snapshot: ModelSnapshot, host: str) -> Spec:
     if then.server == spec.server:  # like `model_repository`, these only lead to the revision
         where = {key: getattr(now, key) for key in ("model", "model_revision", "options_file")}
         openai = replace(openai, **where)
-    return replace(
-        spec,
-        openai=openai,
-        hosts={**spec.hosts, host: then.hosts[host]},
-        **{key: getattr(then, key) for key in _LAUNCH_KEYS},
-    )
+    settings, keys = then.hosts[host], {key: getattr(then, key) for key in _LAUNCH_KEYS}
+    if copy := spec.copy:  # only now, since the ports are a part of the revision
+        settings, keys["ports"] = replace(settings, gpus=copy.gpus), then.ports.of_slot(copy.slot)
+    return replace(spec, openai=openai, hosts={**spec.hosts, host: settings}, **keys)
 
 
 def _names_a_model(spec: Spec) -> bool:

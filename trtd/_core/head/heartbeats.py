@@ -29,14 +29,18 @@ def view_to_send(head: Head, config: Config, view: View, before: View | None) ->
     """
     if len(config.hosts) > FEW_HOSTS and config.replicas:
         # With replicas something changes all the time, so `trtctl status` fetches the rest.
+        drained = (each for each in view.members if each.role == "drained")  # for a later leader
+        members = tuple(MemberView(host=each.host, role=each.role) for each in drained)
         return msgspec.structs.replace(
-            view, ranks=(), members=(), replicas=(), findings=(), is_outline=True
+            view, ranks=(), members=members, replicas=(), findings=(), is_outline=True
         )
     has_lasted = view == before and not isinstance(head.phase, state.Claiming)
     if len(config.hosts) <= FEW_HOSTS or head.ready or has_lasted:
         return view
-    members = (MemberView(host=each.host, role=each.role, pid=each.pid) for each in view.members)
-    return msgspec.structs.replace(view, ranks=(), members=tuple(members))
+    members = tuple(
+        MemberView(host=each.host, role=each.role, pid=each.pid) for each in view.members
+    )
+    return msgspec.structs.replace(view, ranks=(), members=members)
 
 
 def heartbeat(

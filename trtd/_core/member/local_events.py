@@ -22,6 +22,8 @@ def on_tick(member: Member, config: Config, now: float) -> Result:
     if now >= member.leave_by:
         return state.release(member)
     serving = member.view is not None and member.view.state == "serving"
+    if config.replicas and member.inventory and any(gpu.held for gpu in member.inventory.gpus):
+        serving = False  # it may be a retired copy's memory, and a rollout may want the GPU
     interval = surveys.INTERVAL_WHILE_SERVING if serving else surveys.INTERVAL
     return state.survey(member, now, interval)
 

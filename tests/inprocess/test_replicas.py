@@ -1,0 +1,96 @@
+"""Real daemons run the copies of replicas: their ports, their checkpoints and their files."""
+
+import json
+from pathlib import Path
+
+from tests.cluster.loopback import causes
+from tests.cluster.updates import reload
+from tests.inprocess.deployment import StandInVersions
+from trtd._daemon import checkpoint_file
+
+QUICKLY = {"min_ready_time": 1}
+
+
+def all_serving(deployment, count, condition=lambda _: True):
+    def is_met(status):
+        states = [each["state"] for each in status["replicas"]]
+        return states == ["serving"] * count and not status["rollout"] and condition(status)
+
+    return deployment.until(is_met, f"{count} replicas to serve")
+
+
+def pids(status):
+    return [rank["pid"] for each in status["replicas"] for rank in each["ranks"]]
+
+
+def ready_slots(deployment, host):
+    return [slot for slot in range(8) if deployment.get(host, f"/ready/{slot}")[0] == 200]
+
+
+def test_one_host_runs_several_replicas_each_on_its_own_ports(deploy, tiny):
+    deployment = deploy(ranks=2, size=1)
+    versions = StandInVersions(deployment, tiny)
+    keys = {"replicas": 2, "declared_gpus": [f"{deployment.port_base}-{n}" for n in range(6)]}
+    deployment.write_spec(**keys, **QUICKLY)
+    status = all_serving(deployment.start(), 2)
+    (host,) = deployment.hosts
+    assert (ready_slots(deployment, host), deployment.get(host, "/ready")[0]) == ([0, 1], 200)
+    assert len({each["endpoints"]["http"] for each in status["replicas"]}) == 2
+    assert {deployment.ask(each) for each in status["replicas"]} == {versions.old_answer}
+    assert not causes(status)
+
+    versions.point_at(versions.build("second"))
+    reload(deployment, "switched")
+    status = all_serving(deployment, 2)
+    assert {deployment.ask(each) for each in status["replicas"]} == {versions.new_answer}
+    assert (ready_slots(deployment, host), deployment.ranks.loads) == ([0, 2], 4)
+    run_folder = Path(deployment.daemons[host].supervisor.inheritance["run_folder"])
+    assert len(checkpoint_file.every(run_folder)) == 3  # the member's, and one for each copy
+    assert (deployment.stop(), deployment.leftovers()) == ([0], [])
+
+
+def test_copies_outlive_their_daemons_also_in_a_rollout(deploy, tiny):
+    deployment = deploy(ranks=2, size=6)
+    versions = StandInVersions(deployment, tiny)
+    deployment.write_spec(replicas=2, **QUICKLY)
+    before = all_serving(deployment.start(), 2)
+    for hosts in ([before["leader"]], deployment.hosts):
+        deployment.kill_daemons(*hosts)
+        deployment.start_successors(*hosts)
+        new = [each.pid for each in deployment.daemons.values()]
+        after = all_serving(
+            deployment, 2, lambda s, new=new: [m["pid"] for m in s["members"]] == new
+        )
+        assert pids(after) == pids(before)
+
+    versions.point_at(versions.build("second"))
+    deployment.ranks.holds_loads = True
+    assert deployment.attempt("reload", deployment.spec, "--timeout", "1").returncode == 1
+    deployment.until(lambda _: deployment.ranks.loads == 3, "the first new copy to load")
+    deployment.kill_daemons(*deployment.hosts)
+    deployment.start_successors(*deployment.hosts)
+    deployment.ranks.holds_loads = False
+    status = all_serving(deployment, 2, lambda status: status["revision"] != before["revision"])
+    assert {deployment.ask(each) for each in status["replicas"]} == {versions.new_answer}
+    assert (deployment.ranks.loads, deployment.incidents()) == (4, [])
+
+
+def test_a_spare_takes_over_from_the_leader_with_a_timeout_that_a_reload_has_set(deploy):
+    deployment = deploy(ranks=2, size=5, replicas=2, host_timeout=600).start()
+    before = all_serving(deployment, 2)
+    deployment.write_spec(replicas=2, host_timeout=3)
+    reload(deployment, "applied")
+    deployment.daemons[before["leader"]].kill()
+    status = all_serving(deployment, 2, lambda status: pids(status) != pids(before))
+    assert status["replicas"][1] == before["replicas"][1]
+    assert status["replicas"][0]["hosts"] == [deployment.hosts[1], deployment.hosts[4]]
+    (incident,) = deployment.incidents()
+    assert (incident["replica"], incident["host"]) == (1, before["leader"])
+
+
+def test_the_key_cannot_come_or_go_in_a_reload(deploy):
+    deployment = deploy(ranks=2).start()
+    deployment.serving()
+    deployment.write_spec(replicas=1)
+    report = reload(deployment, "refused")
+    assert "reload-needs-restart" in json.dumps(report)
