@@ -9,6 +9,7 @@ import pytest
 from tests.cluster.loopback import causes, metrics, roles
 from tests.cluster.test_check import check
 from tests.inprocess.deployment import CURRENT
+from trtd._api import daemons
 from trtd._host import locks
 
 A, B, C, D = (f"127.0.0.{number}" for number in range(2, 6))
@@ -114,3 +115,20 @@ def test_check_plan_and_status_know_the_gpus_that_another_deployment_holds(pair)
     done = first.attempt("drain", A)
     assert (done.returncode, "Nothing has changed" in done.stderr) == (1, True)
     assert "drained" not in roles(other.status()).values()
+
+
+@pytest.mark.parametrize(("replicas", "is_short"), [(2, False), (3, True)])
+def test_check_warns_if_not_all_replicas_fit_beside_another_deployment(pair, replicas, is_short):
+    _, other = pair(3, 1)
+    other.write_spec(declared_gpus=["shared0"], replicas=replicas)
+    code, findings = check(other, "--host", B)[:2]
+    assert (code, ("too-few-replicas", "warning", "") in findings) == (0, is_short)
+
+
+def test_a_drain_says_so_if_the_host_runs_a_deployment_that_cannot_be_reached(pair, monkeypatch):
+    first, other = pair(3, 1)
+    other.start().serving()
+    here = daemons.connect(str(first.spec))
+    monkeypatch.setattr(daemons, "connect_all", lambda: ([here], []))  # as on a host of only one
+    done = first.attempt("drain", C)
+    assert (done.returncode, "runs 2 deployments" in done.stderr) == (0, True)

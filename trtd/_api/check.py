@@ -7,7 +7,9 @@ from typing import TYPE_CHECKING
 import msgspec
 
 from trtd._causes import Cause
+from trtd._core.replicas import placement, rollout
 from trtd._findings import Finding, TrtdError, by_importance
+from trtd._planning.blocks import PlacementConstraints
 from trtd._planning.checks.preflight import GpuBudget, Preflight, check_hosts
 from trtd._planning.checks.waiver import waiving, waiving_warnings
 from trtd._spec.locate import is_for_a_unit, locate
@@ -64,12 +66,29 @@ def check(
     deeper = [_check_import(spec, seen, preflight)] if deep else []
     return CheckResult(
         _with_waivers(
-            spec, *own, *preflight.findings, *waiving(deeper, spec.waive), *seen.findings
+            spec,
+            *own,
+            *preflight.findings,
+            *_too_few(spec, preflight),
+            *waiving(deeper, spec.waive),
+            *seen.findings,
         ),
         hosts=tuple(host for host in spec.hosts if host in seen.inventories),
         unseen=tuple(host for host in spec.hosts if host not in seen.inventories),
         budgets=preflight.budgets,
     )
+
+
+def _too_few(spec: Spec, preflight: Preflight) -> list[Finding]:
+    """Return a warning if some replicas fit, but not all."""
+    if not spec.replicas:
+        return []
+    constraints = PlacementConstraints(None, spec.ranks_per_host)
+    pool = placement.Pool(
+        inventories=preflight.inventories, constraints=constraints, slots=spec.slots
+    )
+    fit = len(placement.preview(pool, spec.replicas))
+    return [rollout.too_few(fit, spec.replicas)] if 0 < fit < spec.replicas else []
 
 
 def _check_import(spec: Spec, seen: "HostInventories", preflight: Preflight) -> Finding:

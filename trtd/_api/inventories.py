@@ -83,7 +83,7 @@ def _from_daemons(
         answers = dict(zip(hosts, pool.map(ask, hosts), strict=True))
     seen = {host: each for host, each in answers.items() if isinstance(each, Inventory)}
     drained = tuple(member.host for member in status.members if member.role == "drained")
-    if status.ranks and status.head in spec.hosts:  # a serving head keeps its role
+    if status.ranks and status.head in spec.hosts and not spec.replicas:  # it stays the head
         constraints = PlacementConstraints(status.head, constraints.ranks_per_host)
     absences = merge({h: [each] for h, each in answers.items() if isinstance(each, Finding)})
     present = {host: each for host, each in seen.items() if host not in drained}

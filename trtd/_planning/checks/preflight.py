@@ -1,7 +1,7 @@
 """The findings of `trtctl check`: all that is wrong with the hosts, in one pass."""
 
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import msgspec
 
@@ -34,6 +34,7 @@ class Preflight:
     findings: tuple[Finding, ...] = ()
     layout: Layout | None = None  # the one that there would be if all errors were fixed
     budgets: tuple[GpuBudget, ...] = ()
+    inventories: Mapping[str, Inventory] = field(default_factory=dict)  # seen or assumed
 
 
 def check_hosts(
@@ -93,6 +94,7 @@ def check_hosts(
         by_importance(waiving_warnings(findings, spec.waive)),
         layout,
         tuple(_budgets(layout, inventories)) if layout else (),
+        inventories,
     )
 
 
