@@ -12,7 +12,7 @@ import pytest
 CHECKOUT = Path(__file__).parents[1]
 # Each package may import only those before it.
 ORDER = [
-    *("_supervisor", "_causes", "_words", "_sizes", "_findings", "_aio"),
+    *("_causes", "_supervisor", "_words", "_sizes", "_findings", "_aio"),
     *("_spec", "_planning", "_explain", "_core"),
     *("_host", "_launchers", "_servers", "_survey", "_runtime"),
     *("_mesh", "_collective", "_daemon", "_slurm", "_demo", "_gateway", "_api", "_cli"),
@@ -185,7 +185,7 @@ def test_what_counts_as_impure(source, found):
 
 
 def test_the_supervisor_imports_only_the_standard_library_and_all_of_it_at_its_start():
-    own = [module for module in TREES if is_within(module, "trtd._supervisor")]
+    own = [module for module in TREES if is_within(module, "trtd._supervisor", "trtd._causes")]
     used = {name.partition(".")[0] for module in own for name in NAMES[module]}
     assert used - sys.stdlib_module_names == {"trtd"}
     nodes = (node for module in own for node in ast.walk(TREES[module]))

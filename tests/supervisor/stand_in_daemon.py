@@ -100,6 +100,7 @@ class _Daemon:
         os.read(self.held["lifeline"], 1)
         os.kill(rank, signal.SIGKILL)
         os.wait()
+        Path("kept well").touch()
         os._exit(0)
 
     def on_message(self, message, descriptors):

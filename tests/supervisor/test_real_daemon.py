@@ -16,10 +16,8 @@ from tests import free_ports
 from tests.daemon.test_requests import status, waiting_spec
 from tests.hosts import waiting
 from tests.supervisor.support import get, is_alive, polling
-from trtd._causes import Cause
 from trtd._host import folders
 from trtd._planning.names import SHARED_MEMORY
-from trtd._supervisor import supervisor
 
 HOST = "127.0.0.2"
 TRTD = [sys.executable, "-m", "trtd._cli.start"]
@@ -121,5 +119,15 @@ def test_under_nohup_a_closed_terminal_stops_nothing_and_ctrl_c_may_come_during_
         assert (member.log().count("started again"), "Traceback" in member.log()) == (1, False)
 
 
-def test_the_causes_that_it_logs_are_known():
-    assert {supervisor.DIED, supervisor.GIVEN_UP, supervisor.UPGRADE_FAILED} <= set(Cause)
+def test_a_child_that_the_shell_has_handed_over_is_left_alone():
+    with started(before=["sh", "-c", 'sleep 600 & exec "$@"', "sh"]) as member:
+        first = member.daemon()
+        children = psutil.Process(member.process.pid).children()
+        (stranger,) = (each for each in children if each.name() == "sleep")
+        try:
+            first.kill()
+            waiting.until(lambda: "started again" in member.log(), "the restart")
+            member.process.terminate()
+            assert (member.process.wait(waiting.TIMEOUT), is_alive(stranger)) == (0, True)
+        finally:
+            stranger.kill()

@@ -1,6 +1,7 @@
 """The real supervisor, over stand-ins for the daemon and the keeper."""
 
 import contextlib
+import ctypes
 import json
 import os
 import shutil
@@ -18,6 +19,7 @@ from tests.supervisor.support import get, is_alive, polling
 
 READY, AWAY = (200, "ready\n"), (503, "not ready: the daemon is away\n")
 NONE = {"killed": 0, "crashed": 0, "frozen": 0, "upgrade": 0}
+_PTRACE_SEIZE = 0x4206
 LONG = 60  # a host_timeout with which no verdict grows old, however busy the machine
 
 
@@ -163,6 +165,15 @@ def test_a_killed_supervisor_leaves_nothing_even_of_a_frozen_daemon(start):
     waiting.until(lambda: not member.leftovers(processes), "all to be gone")
 
 
+def test_a_stop_wakes_a_frozen_keeper_so_that_it_ends_its_ranks(start):
+    member = start()
+    processes = member.descendants()
+    member.keeper_and_rank()[0].suspend()
+    member.process.terminate()
+    assert member.process.wait(waiting.TIMEOUT) == 0
+    assert (member.leftovers(processes), (member.folder / "kept well").exists()) == ([], True)
+
+
 def test_the_ranks_of_an_inherited_keeper_that_is_killed_are_ended(start):
     member = start()
     member.signal_daemon(signal.SIGKILL)
@@ -170,6 +181,20 @@ def test_the_ranks_of_an_inherited_keeper_that_is_killed_are_ended(start):
     keeper.kill()
     waiting.until(lambda: not rank.is_running(), "the rank to be reaped")
     assert member.until()["restarts"] == {**NONE, "killed": 1}
+
+
+def test_a_daemon_that_cannot_be_reaped_is_replaced_all_the_same(start):
+    """A tracer holds it back here, as a thread that is stuck in the driver would."""
+    member = start(host_timeout=1)
+    pid = member.until()["daemon"]
+    assert ctypes.CDLL(None).ptrace(*map(ctypes.c_long, (_PTRACE_SEIZE, pid, 0, 0))) == 0
+    try:
+        member.signal_daemon(signal.SIGKILL)
+        assert psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    finally:
+        os.waitpid(pid, 0)
+    waiting.until(lambda: not psutil.pid_exists(pid), "it to be reaped after all")
+    assert sum(member.until()["restarts"].values()) == 1
 
 
 def test_a_pause_of_the_whole_member_is_no_freeze(start):

@@ -2,9 +2,11 @@
 
 import contextlib
 import os
+import time
 
 # `command -p` finds rm whatever PATH is. scancel sends SIGTERM to every process of a job.
 SCRIPT = 'trap "" TERM INT HUP; read _; command -p rm -rf -- "$@"'
+_SECONDS, _POLL_SECONDS = 2.0, 0.002
 
 
 class Cleaner:
@@ -22,5 +24,12 @@ class Cleaner:
             self.pid = os.posix_spawn("/bin/sh", command, {}, file_actions=actions, setsid=True)
         os.close(theirs)
 
-    def begin(self) -> None:
+    def clean(self) -> None:
+        """Have it remove the files now, and wait briefly until it has."""
         os.close(self._pipe)
+        deadline = time.monotonic() + _SECONDS
+        with contextlib.suppress(ChildProcessError):
+            while self.pid and not os.waitpid(self.pid, os.WNOHANG)[0]:
+                if time.monotonic() > deadline:
+                    return
+                time.sleep(_POLL_SECONDS)

@@ -19,6 +19,7 @@ class DaemonProcess:
         self.is_on_trial = is_on_trial
         self.version: str | None = None  # from its hello on
         self.is_welcomed = False
+        self.is_reaped = False  # and so its pid may be another process's
         self.host_timeout: float | None = None
         self.silence = 0.0
         self.on_trial_for = 0.0  # since its welcome
@@ -52,6 +53,10 @@ class DaemonProcess:
                 return
             self.silence = 0.0
             yield received
+
+    def stop(self) -> None:
+        if not self.is_reaped:
+            os.kill(self.pid, signal.SIGTERM)
 
     def kill(self, why: str) -> None:
         self.killed_for = self.killed_for or why

@@ -2,6 +2,7 @@
 
 REASONS = ("killed", "crashed", "frozen", "upgrade")  # for which a daemon is started again
 START_SECONDS = 30.0  # of silence from a daemon that has not read the spec yet
+DYING_SECONDS = 2.0  # after which a daemon that has been killed counts as gone
 MAX_DEATHS = 5
 _SETTLE_SECONDS = 5.0  # by when a daemon has renewed its keepers' leases
 _LONGEST_STEP = 1.0
@@ -21,7 +22,7 @@ def frozen_after(host_timeout: float | None) -> float:
 
 def verdicts_last(host_timeout: float | None) -> float:
     """Return for how long /ready is answered without a daemon: until just before peers move on."""
-    return 0.0 if host_timeout is None else min(0.8 * host_timeout, 30.0)
+    return 0.0 if host_timeout is None else min(max(0.8 * host_timeout, 2.0), 30.0)
 
 
 def counted(seconds: float) -> float:

@@ -48,7 +48,11 @@ def reap() -> Iterator[tuple[int, int]]:
 
 def children() -> dict[int, int]:
     """Return the session of each child, by its pid."""
-    found = {}
+    found: dict[int, int] = {}
+    try:
+        os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+    except ChildProcessError:  # there is none, which spares the start a walk through /proc
+        return found
     for name in filter(str.isdigit, os.listdir("/proc")):
         with contextlib.suppress(OSError, ValueError), open(f"/proc/{name}/stat", "rb") as file:
             _, parent, _, session = file.read().rpartition(b")")[2].split()[:4]
@@ -57,10 +61,10 @@ def children() -> dict[int, int]:
     return found
 
 
-def kill(pids: Collection[int]) -> None:
-    """Kill these children, and the groups that they lead."""
+def kill(pids: Collection[int], number: int = signal.SIGKILL) -> None:
+    """Signal these children, and the groups that they lead."""
     for pid in pids:
         with contextlib.suppress(PermissionError, ProcessLookupError):
-            os.killpg(pid, signal.SIGKILL)
+            os.killpg(pid, number)
         with contextlib.suppress(PermissionError):
-            os.kill(pid, signal.SIGKILL)
+            os.kill(pid, number)

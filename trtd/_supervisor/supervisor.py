@@ -5,22 +5,25 @@ import signal
 import socket
 import time
 
+from trtd._causes import Cause
 from trtd._supervisor import log, policy, processes, programs, protocol
 from trtd._supervisor.cleaner import Cleaner
 from trtd._supervisor.daemon_process import DaemonProcess
 from trtd._supervisor.health import HealthPort
 from trtd._supervisor.loop import Loop
+from trtd._supervisor.orphans import Orphans
 from trtd._supervisor.protocol import Message
 from trtd._supervisor.systemd import Notifier
 
-DIED, GIVEN_UP, UPGRADE_FAILED = "daemon-restarted", "daemon-keeps-dying", "upgrade-failed"
 _TICK = 0.25
-_KEEPERS_SECONDS = 2.0  # for the keepers to end their ranks, and as long again for each later step
 _REMEDY = "Read the lines before this one, and the kernel's log for a kill for memory."
 
 
 def run() -> int:
     """Supervise the daemon of this process's command line, and return the exit status."""
+    while (spare := os.open(os.devnull, os.O_RDWR)) <= 2:  # or a link could become the log
+        os.set_inheritable(spare, True)
+    os.close(spare)
     return _Supervisor().run()
 
 
@@ -38,7 +41,7 @@ class _Supervisor:
         self._is_stopping = False
         self._exit_status: int | None = None
         self._cleaner: Cleaner | None = None
-        self._orphaned: set[int] = set()  # the sessions whose leaders have ended
+        self._orphans = Orphans()
         lifeline, self._lifeline = os.pipe()
         self._held = {protocol.LIFELINE: lifeline}
         self._last_ping = 0.0
@@ -51,7 +54,6 @@ class _Supervisor:
         }
 
     def run(self) -> int:
-        processes.adopt_orphans()
         self._handle_signals()
         try:
             before = self._loop.time()
@@ -70,10 +72,9 @@ class _Supervisor:
     def _handle_signals(self) -> None:
         self._signals, wakeup = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         signal.set_wakeup_fd(wakeup, warn_on_full_buffer=False)
+        is_under_nohup = signal.getsignal(signal.SIGHUP) is signal.SIG_IGN
         for number in (signal.SIGCHLD, *processes.STOP_SIGNALS):
-            if (
-                number is not signal.SIGHUP or signal.getsignal(number) is not signal.SIG_IGN
-            ):  # nohup
+            if not (number is signal.SIGHUP and is_under_nohup):
                 signal.signal(number, lambda *_: None)
         self._loop.add_reader(self._signals, self._on_signals)
 
@@ -95,7 +96,10 @@ class _Supervisor:
         if daemon is self._candidate and daemon.version:  # it waits for its welcome
             return
         daemon.silence += elapsed
-        if daemon.silence >= (limit := policy.frozen_after(daemon.host_timeout)):
+        limit = policy.frozen_after(daemon.host_timeout)
+        if daemon.silence >= limit + policy.DYING_SECONDS and daemon.killed_for:
+            self._on_exit(daemon, -signal.SIGKILL)  # one of its threads is stuck in the kernel
+        elif daemon.silence >= limit:
             daemon.kill(f"was frozen for {limit:g} s, and has been killed")
         elif daemon.is_on_trial and daemon.is_welcomed:
             daemon.on_trial_for += elapsed
@@ -114,7 +118,7 @@ class _Supervisor:
         daemon = DaemonProcess(command, is_on_trial=is_on_trial)
         self._loop.add_reader(daemon.link.fileno(), lambda: None)  # each turn reads all links
         if self._is_stopping:
-            os.kill(daemon.pid, signal.SIGTERM)
+            daemon.stop()
         return daemon
 
     def _pass_on(self, line: str, connection: int) -> bool:
@@ -220,7 +224,7 @@ class _Supervisor:
 
     def _fail_upgrade(self, reason: str) -> None:
         remedy = "The version that ran before goes on."
-        self._log.say("warning", reason, cause=UPGRADE_FAILED, remedy=remedy)
+        self._log.say("warning", reason, cause=Cause.UPGRADE_FAILED.value, remedy=remedy)
         self._tell_of_upgrade(state="failed", reason=reason)
 
     def _tell_of_upgrade(self, **news: str) -> None:
@@ -240,26 +244,24 @@ class _Supervisor:
             self._is_stopping = True
             self._notifier.stopping()
             for each in self._daemons():
-                os.kill(each.pid, signal.SIGTERM)
+                each.stop()
 
     def _reap(self) -> None:
-        sessions = set()
-        for pid, code in processes.reap():
-            if daemon := next((each for each in self._daemons() if each.pid == pid), None):
-                self._on_exit(daemon, code)
-            else:
-                sessions.add(pid)
-        if sessions or self._orphaned:  # the ranks of a keeper that was killed
-            left = processes.children()
-            self._orphaned = (self._orphaned | sessions) & set(left.values())
-            processes.kill([pid for pid, session in left.items() if session in self._orphaned])
+        ended = dict(processes.reap())
+        daemons = [each for each in self._daemons() if each.pid in ended]
+        for each in daemons:
+            each.is_reaped = True
+        for each in daemons:
+            self._on_exit(each, ended[each.pid])
+        if ended:
+            self._orphans.after(ended, [each.pid for each in self._daemons()])
 
     def _on_exit(self, daemon: DaemonProcess, code: int) -> None:
         is_candidate = daemon is self._candidate
         if is_candidate:
             self._candidate = None
         else:
-            self._daemon = None  # first, since its pid is no longer this process's to signal
+            self._daemon = None
             self._hear(daemon)
         reason, how = daemon.how_it_ended(code)
         output = daemon.early_output()
@@ -285,18 +287,18 @@ class _Supervisor:
         self._streak = streak = policy.after_death(self._streak, reason, well_for, now)
         self._inheritance["deaths"] = streak.deaths
         self._health.doubt(streak.since + policy.verdicts_last(self._host_timeout))
-        what = f"The daemon {how}" + (
-            f", which makes {streak.deaths} in a row" if streak.deaths > 1 else ""
-        )
+        in_a_row = f", which makes {streak.deaths} in a row" if streak.deaths > 1 else ""
+        what = f"The daemon {how}{in_a_row}"
         if self._is_stopping and self._cleaner is None:  # no daemon has started anything yet
             self._exit_status = 0
         elif policy.gives_up(streak, self._host_timeout, now):
             event = f"{what}. It is not started again, and this host's ranks are ended."
-            self._log.say("error", event, cause=GIVEN_UP, remedy=_REMEDY)
+            self._log.say("error", event, cause=Cause.DAEMON_KEEPS_DYING.value, remedy=_REMEDY)
             self._notifier.status(log.one_line(f"Failed. {event}"))
             self._exit_status = 1
         else:
-            self._log.say("warning", f"{what}. It is started again.", cause=DIED, remedy=_REMEDY)
+            event = f"{what}. It is started again."
+            self._log.say("warning", event, cause=Cause.DAEMON_RESTARTED.value, remedy=_REMEDY)
             self._count(reason, how)
             self._start_at = now + policy.restart_delay(streak)
 
@@ -306,23 +308,12 @@ class _Supervisor:
         self._inheritance["last_end"] = {**last_end, "silent_since": self._last_ping}
 
     def _leave_nothing(self) -> None:
-        """End every descendant and remove the files, without waiting for one that cannot die."""
         self._health.close()
         processes.kill([each.pid for each in self._daemons()])
         os.close(self._lifeline)
         for name in self._held.keys() - {protocol.LOCK}:
             self._hold(name, None)
-        cleaner = self._cleaner.pid if self._cleaner else None
-        self._await_children(spared=cleaner, by_force=False)
-        self._await_children(spared=cleaner, by_force=True)
-        if self._cleaner:
-            self._cleaner.begin()
-            self._await_children(spared=None, by_force=False)
-
-    def _await_children(self, *, spared: int | None, by_force: bool) -> None:
-        deadline = time.monotonic() + _KEEPERS_SECONDS
-        while (left := processes.children().keys() - {spared}) and time.monotonic() < deadline:
-            if by_force:
-                processes.kill(left)
-            if not list(processes.reap()):
-                time.sleep(0.005)
+        cleaner = self._cleaner
+        self._orphans.end_all(spared=[cleaner.pid] if cleaner and cleaner.pid else [])
+        if cleaner:
+            cleaner.clean()
