@@ -42,6 +42,7 @@ class Config:
     restarts: Restarts
     endpoints: Endpoints  # if this host is the head
     replicas: int | None = None
+    is_copy: bool = False  # these hosts are one copy of a replica
     slots: int = 1
     gives_up: bool = False  # when the budget is spent, since a Slurm job pays for its nodes
     epoch: float = 0.0  # Unix time minus the state machines' time
@@ -60,6 +61,7 @@ class Config:
             restarts=spec.restarts,
             replicas=spec.replicas,
             slots=spec.slots,
+            is_copy=spec.copy is not None,
             gives_up=spec.job is not None and spec.copy is None,
             endpoints=endpoints_of(spec, host),
         )

@@ -54,7 +54,7 @@ def of_leader(
 ) -> View:
     """Return the deployment's status as its leader knows it."""
     goal, answering = leader.goal_of(head, config, now), head.membership.answering(config, now)
-    copies = [each for each in phase.copies if not (each.is_retiring and _is_gone(each))]
+    copies = phase.copies
     views = {_replica(each, goal): each for each in copies}
     replicas = _with_missing(list(views), goal.replicas)
     first = best(replicas)
@@ -144,10 +144,6 @@ def hosted(member: Member, config: Config) -> list[ReplicaView]:
 def best(replicas: Sequence[ReplicaView]) -> ReplicaView:
     """Return the first of those that are nearest to serving."""
     return min(replicas, key=lambda each: (_BEST_FIRST.index(each.state), each.is_retiring))
-
-
-def _is_gone(each: ObservedCopy) -> bool:
-    return len(each.silent) == len(each.copy.layout.hosts)
 
 
 def _replica(each: ObservedCopy, goal: Goal, *, is_heard: bool = False) -> ReplicaView:

@@ -133,6 +133,7 @@ class CopyShell(Shell):
             hosts=hosts,
             identity=ClusterIdentity(deployment="model", digest=copy.id, text=""),
             replicas=None,
+            is_copy=True,
             endpoints=Endpoints(http=f"{daemon.name}:{8000 + copy.slot}"),
         )
         config = config.at(_UNIX_TIME + world.now, world.now)

@@ -15,6 +15,7 @@ class Job:
         self.copy, self.generation, self.layout = copy, generation, layout
         self.parts = {}
         self.is_launched = self.is_loaded = self.is_broken = False
+        self.was_cut_short = True  # before its load had ended
         self.ready_at = float("-inf")  # when its head last said so
         self._world = world
 
@@ -52,6 +53,7 @@ class Job:
 
     def _load(self):
         world, revision = self._world, self.layout.revision
+        self.was_cut_short = self.is_broken
         for host in self.layout.hosts:
             if world.hosts[host].fails_loads:
                 self.crash(host, "engine-file-missing")
@@ -94,7 +96,7 @@ class Ranks:
             case actions.Release() if not self._is_releasing:
                 self._is_releasing = True
                 self.job.abort(self._host.name)
-                self._clock.after((0.02, 0.3), self._release)
+                self._clock.after((0.06, 0.3), self._release)
 
     def start(self):
         for rank in self.placement.ranks:
@@ -103,7 +105,8 @@ class Ranks:
     def fault(self, cause, weight):
         rank = self.placement.first_rank
         fault = events.Faulted(self.job.generation, finding(cause), weight, rank)
-        self._clock.after(_SOON, self._emit, fault)
+        if not self._is_releasing:  # it is told before the release, whenever that was asked for
+            self._clock.after(_SOON, self.shell.emit, fault)
 
     def vanish(self, *, quietly):
         self._is_releasing = True

@@ -22,12 +22,13 @@ def observe(
     """Return every copy that a host reports or that has just been `ordered`, by replica.
 
     The leader has `retired` some, which the reports may not show yet. `since` is when it began to
-    listen. A silent host counts with its last report.
+    listen. A silent host counts with its last report, unless that is all that is left of a
+    copy that retires.
     """
-    copies = {copy.id: copy for copy in ordered}
+    copies, heard = {copy.id: copy for copy in ordered}, membership.heard
     parts: dict[str, dict[str, HostedCopy]] = {}
     for host in config.hosts:
-        for each in membership.heard[host].report.copies if host in membership.heard else ():
+        for each in heard[host].report.copies if host in heard else ():
             copies[each.copy.id] = each.copy
             parts.setdefault(each.copy.id, {})[host] = each
     in_order = sorted(copies.values(), key=lambda copy: (copy.replica, copy.after, copy.id))
@@ -36,6 +37,8 @@ def observe(
     return [
         _observe(copy, parts.get(copy.id, {}), leaving, membership, config, since, now)
         for copy in in_order
+        if copy.id not in leaving
+        or any(now - heard[h].at < SILENCE for h in parts.get(copy.id, ()))
     ]
 
 

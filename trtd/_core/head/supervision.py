@@ -35,7 +35,8 @@ def watch(
     """
     gang, membership = phase.gang, head.membership
     if leaving := gangs.leaving(gang, membership):
-        return state.wind_down(head, config, f"trtd is stopping on {fold(leaving)}", now)
+        why = "this copy retires" if config.is_copy else f"trtd is stopping on {fold(leaving)}"
+        return state.wind_down(head, config, why, now)
     if withdrawn := gangs.withdrawn(gang, membership):
         why = f"the grant of {fold(withdrawn)} ended before the launch"
         return state.wind_down(head, config, why, now)
