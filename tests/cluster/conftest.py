@@ -48,6 +48,7 @@ def deploy(triton, tiny, tmp_path, request):
 def pytest_runtest_makereport(item, call):
     report = yield
     if report.failed:
-        for deployment in item.stash.get(DEPLOYMENTS, []):
+        shared = [item.funcargs["gang"].deployment] if "gang" in item.funcargs else []
+        for deployment in item.stash.get(DEPLOYMENTS, shared):
             report.sections.append((f"Logs of {deployment.spec.stem}", deployment.evidence()))
     return report

@@ -124,6 +124,18 @@ def generate(status, tokens, *, stream=False):
         return client.getresponse().read().decode()
 
 
+def replace_daemons(deployment, hosts, how=psutil.Process.kill):
+    """Return the status once each of these hosts has a new daemon."""
+    old = [deployment.daemon(host) for host in hosts]
+    for daemon in old:
+        how(daemon)
+    waiting.until(lambda: not any(each.is_running() for each in old), "the daemons' ends")
+    new = {deployment.daemon(host).pid for host in hosts}
+    return deployment.until(
+        lambda status: new <= {each["pid"] for each in status["members"]}, "the successors"
+    )
+
+
 def verdict(incident):
     return incident["cause"], incident["host"], incident["rank"]
 

@@ -35,7 +35,7 @@ MPI = [
     (faults.wrapper, 1, "rank-aborted", 1),
     (faults.wrapper, 0, "rank-aborted", 0),
 ]
-KEEPERS = [(faults.keeper, 1, "keeper-dead", None), (faults.keeper, 0, "keeper-dead", None)]
+KEEPER = (faults.keeper, 1, "keeper-dead", None)  # test_daemon_restarts.py kills the head's
 
 
 @pytest.fixture(scope="module")
@@ -57,7 +57,7 @@ def kill_each(deployment, victims):
     assert len(deployment.incidents()) == len(victims) * ROUNDS
 
 
-@pytest.mark.parametrize("victims", [RANKS, MPI, KEEPERS], ids=["ranks", "mpi", "keepers"])
+@pytest.mark.parametrize("victims", [RANKS, [*MPI, KEEPER]], ids=["ranks", "mpi"])
 def test_a_killed_process_is_named_and_replaced(deploy, victims):
     # The third rank is a bystander, whose echoes race with the victim's own report.
     kill_each(deploy(ranks=3, max_backoff=0).start(), victims)
@@ -227,6 +227,8 @@ def test_a_killed_supervisor_takes_its_ranks_along_and_rejoins_with_its_memory(d
     for failures, host in enumerate((WORKER, HEAD), start=1):
         rank = deployment.hosts.index(host)
         own = [faults.keeper(status, rank), *faults.keeper(status, rank).children(recursive=True)]
+        if host == HEAD:  # then its keeper is one that the supervisor has inherited
+            faults.replace_daemons(deployment, [host])
         deployment.daemons[host].kill()
         deployment.daemons[host].wait()
         waiting.until(lambda own=own: not set(own) & set(deployment.processes()), "its ranks' end")
@@ -245,7 +247,7 @@ def test_a_killed_supervisor_takes_its_ranks_along_and_rejoins_with_its_memory(d
     assert (incident["cause"], status["generation"], status["failures"]) == ("host-lost", 4, 3)
 
 
-def test_ranks_end_even_if_the_keeper_is_killed_together_with_the_daemon(deploy, answer):
+def test_ranks_end_even_if_the_keeper_is_killed_together_with_the_supervisor(deploy, answer):
     deployment = deploy(ranks=1).start()
     status = deployment.serving()
     keeper = faults.keeper(status, 0)

@@ -107,10 +107,14 @@ def test_a_member_keeps_its_ranks_through_a_backlog_while_the_head_is_silent(dep
     request, head = clients.llm_api(2), status["head"]
     expected, count = clients.ask(status, request), 8 * HANG_TIMEOUT
     deployment.switches.slow(0.25 / SPEED)
+    (keeper := faults.keeper(status, 0)).suspend()  # or its lease would end the head's ranks
     deployment.signal_member(head, signal.SIGSTOP)
-    with concurrent.futures.ThreadPoolExecutor(count) as pool, clock.hurried(SPEED):
-        answers = set(pool.map(lambda _: clients.ask(status, request), range(count)))
-    deployment.signal_member(head, signal.SIGCONT)
+    try:
+        with concurrent.futures.ThreadPoolExecutor(count) as pool, clock.hurried(SPEED):
+            answers = set(pool.map(lambda _: clients.ask(status, request), range(count)))
+    finally:
+        deployment.signal_member(head, signal.SIGCONT)
+        keeper.resume()
     assert answers == {expected}
 
 
