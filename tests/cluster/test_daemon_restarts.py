@@ -202,7 +202,7 @@ def test_a_spare_takes_over_from_a_daemon_that_cannot_come_back(gang):
     answer, keeper = deployment.ask(status), faults.keeper(status, 0)
     settings = read_spec(deployment.spec).hosts[HEAD]
     lock = gpus.lock_name(HEAD, settings, Gpu(id=settings.declared_gpus[0], index=0))
-    gang.write_spec(host_timeout=4)
+    gang.write_spec(host_timeout=6)
     reload(deployment, "applied")
 
     def is_ready():
@@ -226,8 +226,6 @@ def test_a_spare_takes_over_from_a_daemon_that_cannot_come_back(gang):
 
 def test_a_drain_goes_on_to_its_end(gang):
     deployment, status, hosts = gang.deployment, gang.serving(), [WORKER, SPARE]
-    gang.write_spec()
-    deployment.trtctl("reload", deployment.spec)
     expected, incidents = gang.ask_at_length(status), deployment.incidents()
     log = deployment.state_folder(WORKER) / f"logs/g{status['generation']}/rank0.log"
     with concurrent.futures.ThreadPoolExecutor(1) as pool, contextlib.closing(deployment):

@@ -46,6 +46,10 @@ def test_a_frozen_daemon_does_not_keep_it():
     assert away(served(Lease(FULL), 60), FULL).left == 0
 
 
+def test_a_shorter_lease_holds_from_its_first_renewal():
+    assert keeper_lease.renewed(served(Lease(FULL), 60), 5).left == 5
+
+
 def test_a_pause_of_the_keeper_itself_hardly_counts():
     assert keeper_lease.after(Lease(FULL), 3600).left == FULL - 1
 

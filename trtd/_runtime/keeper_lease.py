@@ -16,6 +16,7 @@ class Lease(NamedTuple):
     left: float
     worked: float = 0.0  # by the attached daemon, up to its last renewal
     unrenewed: float = 0.0  # since then
+    promised: float = 0.0  # what is left of an extension, which no renewal takes away
 
 
 def length(host_timeout: float, *, has_supervisor: bool = True) -> float:
@@ -26,11 +27,12 @@ def length(host_timeout: float, *, has_supervisor: bool = True) -> float:
 def after(lease: Lease, seconds: float) -> Lease:
     """Return it once time has passed. A pause of the whole host does not count."""
     seconds = min(seconds, _LONGEST_STEP)
-    return lease._replace(left=lease.left - seconds, unrenewed=lease.unrenewed + seconds)
+    left, promised = lease.left - seconds, lease.promised - seconds
+    return Lease(left, lease.worked, lease.unrenewed + seconds, promised)
 
 
 def attached(lease: Lease) -> Lease:
-    return Lease(lease.left)
+    return Lease(lease.left, promised=lease.promised)
 
 
 def renewed(lease: Lease, full: float) -> Lease:
@@ -40,8 +42,8 @@ def renewed(lease: Lease, full: float) -> Lease:
     """
     worked = lease.worked + lease.unrenewed
     left = full if worked >= _SETTLING else min(lease.left + lease.unrenewed, full)
-    return Lease(max(left, lease.left), worked)
+    return Lease(max(left, lease.promised), worked, promised=lease.promised)
 
 
 def extended(lease: Lease, seconds: float) -> Lease:
-    return lease._replace(left=max(lease.left, seconds))
+    return lease._replace(left=max(lease.left, seconds), promised=max(lease.promised, seconds))

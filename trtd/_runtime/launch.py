@@ -134,6 +134,7 @@ class Launch:
     def use_timeouts(self, timeouts: Timeouts) -> None:
         """Fit the keeper's lease to these, which a reload may change under running ranks."""
         self._lease = keeper_lease.length(timeouts.host, has_supervisor=self._has_supervisor)
+        self._keeper.send("renew", seconds=self._lease)
 
     def extend_lease(self, seconds: float) -> None:
         """Have the keeper wait so long for a successor, before a planned restart."""
