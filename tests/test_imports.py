@@ -34,7 +34,12 @@ BEHIND_AN_INTERFACE = {
         "trtd._demo",
     ),
 }
-PURE_PACKAGES = ("trtd._planning", "trtd._explain", "trtd._core", "trtd._slurm.policy")
+PURE_PACKAGES = (
+    "trtd._planning",
+    "trtd._explain",
+    "trtd._core",
+    *(f"trtd._slurm.{name}" for name in ("policy", "renewal_policy", "sbatch_options")),
+)
 PURE_PACKAGES += ("trtd._supervisor.policy",)
 # All that they, and the modules that they import, may take from outside trtd.
 PURE_LIBRARIES = (

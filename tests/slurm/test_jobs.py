@@ -1,13 +1,14 @@
-"""Jobs of an ordinary user's, under the real Slurm. The tests share one cluster.
+"""Jobs of an ordinary user's, under the real Slurm. Most tests share one cluster.
 
-Slurm applies time limits, and ends a job whose batch node is lost, only every 30 s. Any order of
-the tests works, and this one fills those waits with other tests.
+Slurm applies time limits, and ends a job whose batch node is lost, only every 30 s. So those two
+jobs have clusters of their own, begin before all tests, and are checked last.
 """
 
 import contextlib
 import json
 import re
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import tomli_w
@@ -42,6 +43,13 @@ def model(shared_site):
 def site(shared_site):
     shared_site.reset()
     return shared_site
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _begin_what_waits_for_slurm(request):
+    used = {name for item in request.session.items for name in item.fixturenames}
+    for name in sorted(used & {"orphaned_job", "job_at_its_limit"}):
+        request.getfixturevalue(name)
 
 
 @contextlib.contextmanager
@@ -105,23 +113,6 @@ def test_a_spent_budget_fails_the_job(site):
     assert "[restart-budget-spent]" in job.output()
     assert job.json("status", code=1)["state"] == "failed"
     assert len(job.incidents()) == 2
-
-
-def test_a_job_outlives_its_batch_node_and_ends_once_too_few_nodes_are_left(site, model):
-    job = site.serve(model.spec(host_timeout=3, wait_timeout=6))
-    answer, (batch_node, worker, spare) = job.ask(job.serving()), site.nodes
-    assert job.in_slurm("BatchHost") == batch_node.name
-
-    site.cut_power(batch_node)
-    site.declare_down(batch_node)
-    second = job.serving(after=1)
-    assert (placements(second), job.ask(second)) == (["node2", "node3"], answer)
-
-    # As at a shutdown, the task of one node alone is told to stop.
-    spare.run("kill", "-TERM", *map(str, job.pids(spare, TASK)))
-    job.assert_ended("CANCELLED", [worker, spare])  # no script is left that could fail
-    status = job.json("status", code=1)
-    assert (status["state"], status["findings"][-1]["cause"]) == ("failed", "job-wait-timeout")
 
 
 def test_stand_ins_for_vllm_and_trtllm_serve_answer_again_after_a_killed_rank(site):
@@ -200,27 +191,6 @@ def test_a_cancel_drains_where_slurm_signals_the_task_alone(site, model):
         assert job.incidents() == []
     finally:
         site.track_processes_by("linuxproc")
-
-
-def test_one_node_serves_on_the_gpus_that_slurm_gave_until_its_time_limit_drains_it(site, model):
-    machine, env = site.gpu_environment()
-    site.submit("--nodelist=node1", "--gpus-per-node=1", "--wrap=sleep infinity")
-    spec = model.spec(declares_gpus=False, **LONG_TIMEOUTS)
-    flags = json.loads(site.run("trtctl", "plan", spec, "--assume-gpus=3", "--json"))["sbatch"]
-    assert flags == ["--nodes=1", "--gpus-per-node=2"]
-    job = site.submit(*flags, "--nodelist=node1", "--time=10", site.script, spec, env=env)
-    status = job.serving()
-    assert [gpu["index"] for gpu in member(status, "node1")["gpus"]] == [1, 2]
-    visible = environment(site, status["ranks"][0])["CUDA_VISIBLE_DEVICES"]
-    assert visible == ",".join(machine.uuids[1:])
-
-    with requests_in_flight(model, job, status):
-        site.run("scontrol", "update", f"JobId={job.number}", "TimeLimit=1")
-    site.run("scancel", "--name=wrap")
-    site.until_idle()
-    job.assert_ended("COMPLETED")
-    assert "time limit" in job.json("status", code=1)["summary"]
-    assert job.incidents() == []
 
 
 def test_three_nodes_serve_through_a_killed_rank_and_killed_daemons_and_stop_under_load(site):
@@ -303,3 +273,63 @@ def test_a_daemon_that_freezes_and_keeps_dying_is_left_out_and_a_requeue_starts_
     job.json("stop")
     job.assert_ended("COMPLETED")
     assert job.output().count("Endpoints: ") == 2
+
+
+@pytest.fixture(scope="module")
+def orphaned_job(boot_for_module):
+    """A job that has lost its batch node, served on, and then lost one node too many."""
+    site = Site(boot_for_module(4))
+    job = site.serve(Model(site, ranks=2).spec(host_timeout=3, wait_timeout=6))
+    answer, (batch_node, _, spare) = job.ask(job.serving()), site.nodes
+    assert job.in_slurm("BatchHost") == batch_node.name
+
+    site.cut_power(batch_node)
+    site.declare_down(batch_node)
+    second = job.serving(after=1)
+    assert (placements(second), job.ask(second)) == (["node2", "node3"], answer)
+
+    # As at a shutdown, the task of one node alone is told to stop.
+    spare.run("kill", "-TERM", *map(str, job.pids(spare, TASK)))
+    return job
+
+
+def test_a_job_outlives_its_batch_node_and_ends_once_too_few_nodes_are_left(orphaned_job):
+    job = orphaned_job
+    job.assert_ended("CANCELLED", job.site.nodes[1:])  # no script is left that could fail
+    status = job.json("status", code=1)
+    assert (status["state"], status["findings"][-1]["cause"]) == ("failed", "job-wait-timeout")
+
+
+@pytest.fixture(scope="module")
+def job_at_its_limit(boot_for_module):
+    """A job on two of a node's three GPUs, and the future of its requests at the time limit."""
+    site = Site(boot_for_module(2))
+    model, (machine, env) = Model(site, ranks=2), site.gpu_environment()
+    site.submit("--gpus-per-node=1", "--wrap=sleep infinity")
+    spec = model.spec(declares_gpus=False, **LONG_TIMEOUTS)
+    flags = json.loads(site.run("trtctl", "plan", spec, "--assume-gpus=3", "--json"))["sbatch"]
+    assert flags == ["--nodes=1", "--gpus-per-node=2"]
+    job = site.submit(*flags, "--time=10", site.script, spec, env=env)
+    status = job.serving()
+    assert [gpu["index"] for gpu in member(status, "node1")["gpus"]] == [1, 2]
+    visible = environment(site, status["ranks"][0])["CUDA_VISIBLE_DEVICES"]
+    assert visible == ",".join(machine.uuids[1:])
+
+    def reach_the_limit():
+        with requests_in_flight(model, job, status):
+            site.run("scontrol", "update", f"JobId={job.number}", "TimeLimit=1")
+
+    with ThreadPoolExecutor(1) as pool:
+        yield job, pool.submit(reach_the_limit)
+
+
+def test_one_node_serves_on_the_gpus_that_slurm_gave_until_its_time_limit_drains_it(
+    job_at_its_limit,
+):
+    job, requests = job_at_its_limit
+    requests.result()
+    job.site.run("scancel", "--name=wrap")
+    job.site.until_idle()
+    job.assert_ended("COMPLETED")
+    assert "time limit" in job.json("status", code=1)["summary"]
+    assert job.incidents() == []

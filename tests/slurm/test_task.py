@@ -134,7 +134,9 @@ def test_the_scripts_warning_of_the_time_limit_leaves_time_for_the_longest_usual
 def test_an_acceptance_run_says_that_its_job_has_not_started(
     tmp_path, monkeypatch, state, why, said
 ):
-    stand_in(tmp_path, "squeue", f"echo '7|{state}|{os.geteuid()}|me|1|n/a|{why}|'")
+    stand_in(
+        tmp_path, "squeue", f"echo '7|{state}|{os.geteuid()}|me|1|n/a|{why}|N/A|N/A|N/A|trtd|/s|'"
+    )
     monkeypatch.setenv("PATH", str(tmp_path))
     done = trtctl(tmp_path, "accept", "--job=7")
     assert (done.returncode, said in done.stderr, "trtctl wait" in done.stderr) == (1, True, True)
@@ -233,7 +235,7 @@ def test_the_last_task_cancels_a_job_whose_batch_node_has_died(
     for subject, node in ((ABLE, "a"), (ABLE, "b"), (STOPPING, "b"), (DONE, "b")):
         folder.mark(subject, node)
     monkeypatch.setattr(policy, "ORPHAN_GRACE_SECONDS", 0)
-    monkeypatch.setattr(queue, "look_up", lambda _: queue.QueueEntry(state, 0, "", batch_node, ""))
+    monkeypatch.setattr(queue, "look_up", lambda *_: queue.QueueEntry(state, 0, "", batch_node, ""))
     monkeypatch.setattr(queue, "cancel", calls.append)
     allocation = Allocation(job=7, attempt="0", nodes=("a", "b"), node="b", has_gpus=True)
     task.cancel_if_orphaned(folder, allocation)
@@ -352,7 +354,7 @@ def test_a_plain_run_in_an_allocation_takes_nothing_from_slurm(tmp_path, monkeyp
     "words",
     [
         *(["status", "m", "--job=1"], ["incidents", "show", "m", "--job", "1"]),
-        *(["wait", "--job=x"], ["stop"], ["plan"], ["check"]),
+        *(["wait", "--job=0"], ["wait", "--job=a/b"], ["stop"], ["plan"], ["check"]),
     ],
 )
 def test_wrong_calls(tmp_path, words):

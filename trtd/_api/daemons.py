@@ -15,6 +15,7 @@ from trtd._daemon.client import ControlClient, NoDaemonError
 from trtd._daemon.protocol import Status
 from trtd._findings import Finding, TrtdError, refusal
 from trtd._host import folders
+from trtd._slurm import service
 from trtd._slurm.job_client import JobClient
 from trtd._spec import hostlist, job
 from trtd._spec.locate import is_name, locate
@@ -52,7 +53,7 @@ def resolved(spec: Deployment) -> Deployment:
 def statuses(spec: Deployment) -> list[Status]:
     """Return the status of that deployment, or of all here, also where the daemon has ended."""
     if isinstance(spec := resolved(spec), JobClient):
-        return [spec.look()[1]]
+        return [service.status_of(spec)]
     daemons, silent = _running(spec)
     found = [daemon.status for daemon in daemons]
     if spec is not None and found:

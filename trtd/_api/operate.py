@@ -13,6 +13,7 @@ from trtd._core.persistent_state import Quarantined
 from trtd._daemon import protocol
 from trtd._daemon.protocol import Status
 from trtd._findings import Finding, TrtdError, refusal
+from trtd._slurm import service
 from trtd._slurm.job_client import ENDED, JobClient
 from trtd._slurm.policy import ORPHAN_GRACE_SECONDS
 
@@ -133,12 +134,15 @@ def clear_quarantine(daemon: Daemon, host: str, gpu: Quarantined) -> list[Findin
 def stop_job(
     job: JobClient, timeout: float | None, *, wait: bool = True, say: Narrator = waiting.silent
 ) -> WaitResult:
-    """Ask a Slurm job to let its requests finish and end, and wait until it has."""
+    """Ask a Slurm job and the rest of its chain to let requests finish and end, and wait."""
     deadline, said = Deadline(timeout), ""
+    jobs = service.Chain(job.number)
     while True:
-        status = job.look()[1]
-        if status.state not in ENDED:
-            job.ask_to_stop(status)  # each time anew, since a requeue brings another folder
+        # Each time anew, since a requeue brings another folder, and a submission another job.
+        live = jobs.live()
+        for each, status in live:
+            service.ask_to_stop(each, status)
+        status = live[0][1] if live else jobs.client(job.number).look()[1]
         if status.summary != said and status.state != "serving":
             say(said := status.summary)
         if status.state in ENDED or not wait:
@@ -146,7 +150,8 @@ def stop_job(
         if deadline.has_passed:
             return WaitResult([status], timed_out=True)
         if deadline.elapsed >= 3 * ORPHAN_GRACE_SECONDS:
-            job.cancel_if_orphaned()
+            for each, _ in live:
+                each.cancel_if_orphaned()
         time.sleep(_JOB_POLL_SECONDS)
 
 

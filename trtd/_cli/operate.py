@@ -13,6 +13,7 @@ from trtd._api.waiting import WaitResult
 from trtd._cli import options, output, reload
 from trtd._daemon.protocol import Status
 from trtd._findings import Finding, by_importance, errors
+from trtd._slurm import service
 from trtd._slurm.job_client import JobClient
 from trtd._spec.hostlist import fold
 from trtd._words import local_time
@@ -64,13 +65,19 @@ def restart(
 @options.spec_or_job
 @options.as_json
 def retry(spec: daemons.Deployment, as_json: bool) -> None:
-    """End a back-off, and launch now. With replicas, it ends that of each."""
+    """End a back-off, and launch now. With replicas, it ends that of each.
+
+    A Slurm job that has failed to renew itself also tries that again.
+    """
     daemon = daemons.connect(spec)
+    resubmits = isinstance(spec, JobClient) and service.retry_successor(spec)
     if replicas := operate.retry(daemon):
         whose = (
             f" of {output.numbered('replica', replicas)}" if daemon.status.wanted_replicas else ""
         )
         _report(daemon, f"The back-off{whose} has ended.", as_json)
+    elif resubmits:
+        _report(daemon, "The job submits a successor again.", as_json)
     else:
         _report(daemon, f"There is no back-off to end. {daemon.status.summary}", as_json)
 
@@ -165,17 +172,17 @@ def clear(
 
 
 @click.command()
-@click.option("--job", type=options.JOB_ID, metavar="ID", required=True, help="The Slurm job.")
+@click.option("--job", type=options.JOB, metavar="ID|NAME", required=True, help="The Slurm job.")
 @click.option("--no-wait", is_flag=True, help="Return once the job has the request.")
 @options.timeout
 @options.as_json
-def stop(job: int, no_wait: bool, timeout: float | None, as_json: bool) -> None:
-    """Let a Slurm job's requests finish, and end it.
+def stop(job: str, no_wait: bool, timeout: float | None, as_json: bool) -> None:
+    """Let a Slurm job's requests finish, and end it, with its predecessor and successor.
 
     Under systemd, `systemctl stop` does that on each host.
     """
     say = output.narrator(as_json)
-    result = operate.stop_job(JobClient(job), timeout, wait=not no_wait, say=say)
+    result = operate.stop_job(options.job_client(job), timeout, wait=not no_wait, say=say)
     if as_json:
         output.print_json(result.statuses[0])
     elif result.timed_out:

@@ -9,11 +9,30 @@ import click
 
 from trtd._api.daemons import Deployment
 from trtd._slurm.job_client import JobClient
+from trtd._slurm.service import NamedJob
 from trtd._spec.schema import MAX_REPLICAS
 
 F = TypeVar("F", bound=Callable[..., Any])
-JOB_ID = click.IntRange(1, 1 << 32)
+_JOB_ID = click.IntRange(1, 1 << 32)
 JSON_KEY = "trtd.json"  # in click's context: whether errors are to be printed as JSON
+
+
+class _Job(click.types.StringParamType):
+    """A Slurm job's id, or else the name of the deployment that it serves."""
+
+    def convert(self, value: str, param: click.Parameter | None, ctx: click.Context | None) -> str:
+        if value.removeprefix("-").isdecimal():
+            return str(_JOB_ID.convert(int(value), param, ctx))
+        if not value or "/" in value or not value.isprintable():
+            self.fail("Give a job's id, or its spec's name without the folder.", param, ctx)
+        return value
+
+
+JOB = _Job()
+
+
+def job_client(job: str) -> JobClient:
+    return JobClient(int(job)) if job.isdecimal() else NamedJob(job.removesuffix(".toml"))
 
 
 def spec_or_job(command: F) -> F:
@@ -21,13 +40,13 @@ def spec_or_job(command: F) -> F:
 
     @click.argument("spec", required=False)
     @click.option(
-        "--job", type=JOB_ID, metavar="ID", help="A Slurm job of yours, in place of SPEC."
+        "--job", type=JOB, metavar="ID|NAME", help="A Slurm job of yours, in place of SPEC."
     )
     @functools.wraps(command)
-    def with_job(*, spec: str | None, job: int | None, **others: object) -> object:
+    def with_job(*, spec: str | None, job: str | None, **others: object) -> object:
         if job is not None and spec is not None:
             raise click.UsageError("Give either SPEC or --job.")
-        return command(spec=spec if job is None else JobClient(job), **others)
+        return command(spec=spec if job is None else job_client(job), **others)
 
     return cast("F", with_job)
 

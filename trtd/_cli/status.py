@@ -11,7 +11,7 @@ import msgspec
 from trtd._api import daemons, waiting
 from trtd._cli import options, output, replica_table
 from trtd._core.view import MemberView
-from trtd._daemon.protocol import Status
+from trtd._daemon.protocol import JobView, Status
 from trtd._spec.hostlist import fold
 from trtd._words import generation_name, local_time, one_line, spans
 
@@ -153,7 +153,23 @@ def _facts(status: Status) -> list[str]:
         where = f" on {last.host}" if last.host else ""
         which = generation_name(last.generation, last.replica)
         facts["Last incident"] = f"{when}, {which}: {last.cause}{where}"
+    if status.job:
+        facts |= _job_facts(status.job)
     return [f"  {name + ':':15}{one_line(text)}" for name, text in facts.items()]
+
+
+def _job_facts(job: JobView) -> dict[str, str]:
+    facts = {"Job": f"{job.id}, after job {job.predecessor}" if job.predecessor else str(job.id)}
+    if job.ends_at is not None and job.minutes_left is not None:
+        hours, minutes = divmod(job.minutes_left, 60)
+        facts["Time left"] = f"{hours} h {minutes} min, until {local_time(job.ends_at)}"
+    if job.health_port:
+        facts["Health port"] = str(job.health_port)
+    if job.successor:
+        facts["Successor"] = f"job {job.successor}. {job.successor_summary or ''}".strip()
+    elif job.successor_due_at:
+        facts["Successor"] = f"due to be submitted at {local_time(job.successor_due_at)}"
+    return facts
 
 
 def _rows(status: Status) -> list[list[str]]:

@@ -22,12 +22,26 @@ ALSO_READ: tuple[int, ...] = ()  # what the release before or the one after writ
 MAX_REQUEST_BYTES = 64 << 10
 
 
+class JobView(msgspec.Struct, frozen=True, kw_only=True):
+    """The Slurm job that runs a deployment. trtctl adds it to the status. Times are Unix times."""
+
+    id: int
+    ends_at: float | None = None  # its time limit, while it runs and has one
+    minutes_left: int | None = None
+    health_port: int | None = None
+    predecessor: int | None = None
+    successor: int | None = None
+    successor_summary: str | None = None
+    successor_due_at: float | None = None  # when one is to be submitted
+
+
 class Status(View, frozen=True, kw_only=True):
     """The deployment's status, with which member gave it."""
 
     deployment: str
     spec: str
     host: str | None  # whose daemon answered
+    job: JobView | None = None
 
     @classmethod
     def of(cls, view: View, *, deployment: str, spec: str, host: str) -> "Status":

@@ -38,9 +38,13 @@ class JobEnding(msgspec.Struct, frozen=True, kw_only=True):
     state: view.Ending
     reason: str
     findings: tuple[Finding, ...]
+    passes_on: bool = False  # a successor goes on, if there is one
 
 
-def ending(deployment: str, state: view.Ending, reason: str, *findings: Finding) -> JobEnding:
+def ending(
+    deployment: str, state: view.Ending, reason: str, *findings: Finding, passes_on: bool = False
+) -> JobEnding:
+    """Return an ending. A stop or a refusal ends a chain of jobs too, and a failure does not."""
     return JobEnding(
         version=1,
         deployment=deployment,
@@ -48,6 +52,7 @@ def ending(deployment: str, state: view.Ending, reason: str, *findings: Finding)
         state=state,
         reason=reason,
         findings=findings,
+        passes_on=passes_on or state == "failed",
     )
 
 
@@ -65,6 +70,25 @@ class JobFolder:
     def newest(cls, job_id: int) -> "JobFolder | None":
         marks = folders.matches(folders.jobs_root() / str(job_id), f"*/{_MARKS}")
         return cls(max(marks, key=os.path.getmtime).parent) if marks else None
+
+    @classmethod
+    def newest_first(cls) -> list["JobFolder"]:
+        """Return the folders of all jobs, by when a file was last made in each."""
+        paths = (each.parent for each in folders.matches(folders.jobs_root(), f"[0-9]*/*/{_MARKS}"))
+        return [cls(path) for path in sorted(paths, key=os.path.getmtime, reverse=True)]
+
+    @classmethod
+    def at(cls, path: str | None) -> "JobFolder | None":
+        return cls(Path(path)) if path else None
+
+    @property
+    def job(self) -> int:
+        return int(self.path.parent.name)
+
+    def others(self) -> list["JobFolder"]:
+        """Return the folders of the job's other attempts."""
+        marks = folders.matches(self.path.parent, f"*/{_MARKS}")
+        return [JobFolder(each.parent) for each in marks if each.parent != self.path]
 
     @property
     def key(self) -> Path:

@@ -24,10 +24,11 @@ _Description = tuple[State, str, tuple[Finding, ...]]  # its sentence completes 
 class JobClient:
     """One job, seen through its members, or else through its folder and Slurm's queue."""
 
-    def __init__(self, number: int) -> None:
-        self.number = number
+    def __init__(self, number: int, *, queue_seconds: float = _QUEUE_SECONDS) -> None:
+        self.number, self._queue_seconds = number, queue_seconds
         self._asked_at = float("-inf")
         self._entry: queue.QueueEntry | None = None
+        self._error: TrtdError | None = None
 
     @property
     def folder(self) -> JobFolder | None:
@@ -68,10 +69,16 @@ class JobClient:
             host=None,
         )
 
-    def entry(self) -> queue.QueueEntry | None:
-        """Return Slurm's entry for the job, which is asked for at most once a second."""
-        if time.monotonic() - self._asked_at >= _QUEUE_SECONDS:
-            self._entry, self._asked_at = queue.look_up(self.number), time.monotonic()
+    def entry(self, timeout: float = queue.SECONDS) -> queue.QueueEntry | None:
+        """Return Slurm's entry for the job, which is asked for at most every `queue_seconds`."""
+        if time.monotonic() - self._asked_at >= self._queue_seconds:
+            try:
+                self._entry, self._error = queue.look_up(self.number, timeout), None
+            except TrtdError as error:
+                self._error = error
+            self._asked_at = time.monotonic()
+        if self._error:
+            raise TrtdError(*self._error.findings)
         return self._entry
 
     def ask_to_stop(self, status: Status) -> None:

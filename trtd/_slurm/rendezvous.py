@@ -23,6 +23,7 @@ from trtd._planning.checks.waiver import waiving_warnings
 from trtd._slurm.allocation import Allocation
 from trtd._slurm.folder import ABLE, JobFolder
 from trtd._slurm.policy import Vote, vote_state
+from trtd._slurm.predecessor import Predecessor
 from trtd._spec import job
 from trtd._spec.hostlist import fold
 from trtd._spec.locate import name_of
@@ -46,7 +47,12 @@ class Agreement:
     port_lock: socket.socket | None
 
 
-def agree(allocation: Allocation, folder: JobFolder, spec_path: Path) -> Agreement:
+def agree(
+    allocation: Allocation,
+    folder: JobFolder,
+    spec_path: Path,
+    predecessor: Predecessor | None = None,
+) -> Agreement:
     """Agree with the other tasks on the job's key and ports. It may also raise OSError."""
     path = folder.path / f"{name_of(spec_path)}{job.SUFFIX}"
     draft = job.Record(
@@ -56,10 +62,19 @@ def agree(allocation: Allocation, folder: JobFolder, spec_path: Path) -> Agreeme
         hosts=allocation.nodes,
         port_base=DEFAULT_PORT_BASE,
         mesh_port=0,
+        port_shift=predecessor.port_shift if predecessor else 0,
+        predecessor=str(predecessor.folder.path) if predecessor else None,
     )
     spec = read_for_job(draft, path)
+    is_inherited = False
+    if predecessor:
+        predecessor.check_ports(spec)
+        is_inherited = predecessor.pass_revision_on(spec, allocation.node)
     _make_key(folder)
-    key, obstacles = folder.key.read_bytes(), _obstacles(spec, allocation)
+    key, obstacles = (
+        folder.key.read_bytes(),
+        _obstacles(spec, allocation, is_inherited=is_inherited),
+    )
     ballots = _Ballots(allocation, folder, path, spec.timeouts.wait)
     if not any(ballots.cast(ABLE, yes=not obstacles)):  # else spares may do without this node
         raise TrtdError(*obstacles)
@@ -92,12 +107,13 @@ def _make_key(folder: JobFolder) -> None:
             raise
 
 
-def _obstacles(spec: Spec, allocation: Allocation) -> tuple[Finding, ...]:
+def _obstacles(spec: Spec, allocation: Allocation, *, is_inherited: bool) -> tuple[Finding, ...]:
     """Return what keeps this node from serving.
 
     A daemon would wait for some of these to pass, as for a late mount. In a job they do not pass.
+    An inherited revision has served, so the model that the spec leads to does not matter.
     """
-    found = [*pidfd.obstacles(), *offline_check.findings(spec)]
+    found = [*pidfd.obstacles(), *(() if is_inherited else offline_check.findings(spec))]
     try:
         find_programs(spec)
     except TrtdError as error:
@@ -117,8 +133,8 @@ def _candidates(draft: job.Record, path: Path) -> Iterator[job.Record]:
     for base in order.sample(PORT_BASES, len(PORT_BASES)):
         candidate = msgspec.structs.replace(draft, port_base=base)
         with contextlib.suppress(TrtdError):  # a port that the spec names lies in this block
-            mesh_port = read_for_job(candidate, path).ports.mesh
-            yield msgspec.structs.replace(candidate, mesh_port=mesh_port)
+            own = read_for_job(candidate, path).ports
+            yield msgspec.structs.replace(candidate, mesh_port=own.mesh, health_port=own.health)
 
 
 def _reserve(base: int) -> socket.socket | None:

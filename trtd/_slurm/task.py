@@ -5,6 +5,7 @@ Each daemon logs to a file of its own, and the head's task logs each change to t
 
 import asyncio
 import contextlib
+import os
 import signal
 import time
 from collections.abc import Callable
@@ -28,6 +29,8 @@ from trtd._slurm import policy, queue, rendezvous
 from trtd._slurm.allocation import Allocation
 from trtd._slurm.folder import JobEnding, JobFolder
 from trtd._slurm.member_process import LOG_FILE, MemberProcess
+from trtd._slurm.predecessor import NotNeededError, Predecessor
+from trtd._slurm.renewer import Renewer
 from trtd._spec.hostlist import fold
 from trtd._words import one_line
 
@@ -61,11 +64,13 @@ class _Task:
         self._key: bytes | None = None
         self._has_served = False
         self._daemon_pid: int | None = None
+        self._predecessor: Predecessor | None = None
+        self._renewer: Renewer | None = None
         self._own_findings: tuple[Finding, ...] = ()  # why this node stays out
 
     async def run(self) -> int:
         loop = asyncio.get_running_loop()
-        loop.add_signal_handler(signal.SIGWINCH, self._end, "stopped", "The time limit was near.")
+        loop.add_signal_handler(signal.SIGWINCH, self._on_time_limit)
         for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
             loop.add_signal_handler(number, self._on_signal, number.name)
         keeper.adopt_orphans()
@@ -77,6 +82,9 @@ class _Task:
             for finding in ending.findings:
                 log.finding(finding)
             log.logger.info(f"The job ends, as {ending.state}. {ending.reason}")
+        if self._renewer:
+            with self._side_tasks.reporting():
+                await in_thread(partial(self._renewer.leave, was_signalled=self._was_signalled))
         await asyncio.wait([serving])
         await self._side_tasks.cancel()
         await _in_folder(lambda: self._folder.key.unlink(missing_ok=True))
@@ -103,6 +111,9 @@ class _Task:
             )
         self._idle = policy.IdleTimer(self._node, agreement.spec.timeouts.wait)
         self._side_tasks.supervise(self._end_when_idle)
+        if agreement.spec.renewal or self._predecessor:
+            self._renewer = Renewer(agreement.spec, self._folder, self._node, self._predecessor)
+            self._side_tasks.supervise(partial(self._renew, self._renewer))
         member = MemberProcess(agreement.spec, self._allocation, self._on_status, self._side_tasks)
         await self._run_member(member)
         await stopping  # the ports stay reserved
@@ -111,7 +122,8 @@ class _Task:
         try:
             str(self._spec_path).encode()
             self._folder.make()
-            return rendezvous.agree(self._allocation, self._folder, self._spec_path)
+            self._predecessor = before = Predecessor.of(self._folder, os.environ)
+            return rendezvous.agree(self._allocation, self._folder, self._spec_path, before)
         except UnicodeEncodeError as error:
             message, remedy = "The spec's path is not UTF-8.", "Move it to another folder."
             raise refusal(Cause.SPEC_INVALID, message, remedy) from error
@@ -193,6 +205,16 @@ class _Task:
         )
         self._end("failed", "The job has waited too long.", *errors(seen), finding)
 
+    async def _renew(self, renewer: Renewer) -> None:
+        while not self._stop.is_set():
+            if ending := await in_thread(partial(renewer.advance, self._status)):
+                self._ending = self._ending or ending
+                self._stop.set()
+            await asyncio.sleep(_POLL_SECONDS)
+
+    def _on_time_limit(self) -> None:
+        self._end("stopped", "The time limit was near.", passes_on=True)
+
     def _on_signal(self, signal_name: str) -> None:
         """Stop this task alone. scancel signals all, but a node that shuts down only its own."""
         if self._ending is None:
@@ -200,14 +222,20 @@ class _Task:
             self._end("stopped", f"A task got {signal_name}, as all do from scancel.")
 
     def _on_crash(self, error: BaseException) -> None:
-        if isinstance(error, TrtdError):
+        if isinstance(error, NotNeededError):
+            self._end("stopped", str(error))
+        elif isinstance(error, TrtdError):
             self._end("refused", _CANNOT_SERVE, *error.findings)
         else:
             self._end("failed", "A task has failed.", log.internal_error(error))
 
-    def _end(self, state: view.Ending, reason: str, *findings: Finding) -> None:
+    def _end(
+        self, state: view.Ending, reason: str, *findings: Finding, passes_on: bool = False
+    ) -> None:
         name = one_line(self._spec_path.stem)
-        self._ending = self._ending or job_folder.ending(name, state, reason, *findings)
+        self._ending = self._ending or job_folder.ending(
+            name, state, reason, *findings, passes_on=passes_on
+        )
         self._stop.set()
 
     async def _conclude(self) -> tuple[JobEnding, bool]:
