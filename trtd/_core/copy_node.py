@@ -78,10 +78,11 @@ def with_highest_generation(of_copy: Node, highest: int) -> Node:
 
 def _stage(member: Member, view: View, now: float) -> Stage:
     grant = member.grant
-    if grant is None or grant.stage in ("preparing", "granted"):
-        return Stage.IDLE
-    if grant.stage == "releasing" or view.state == "stopping":
+    # A head whose own ranks have gone still waits for the others, and then records the incident.
+    if view.state == "stopping" or (grant and grant.stage == "releasing"):
         return Stage.STOPPING
+    if grant is None or grant.stage != "launched":
+        return Stage.IDLE
     # While its head is silent, a worker asks rank 0 for tokens itself.
     has_token = view.head is None and now - (grant.progress_at or float("-inf")) < OVERDUE
     if view.state == "serving" or has_token:

@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.simulation.job import finding
 from tests.simulation.replicas.world import World
 from trtd._core import events
 from trtd._core.incidents import Weight
@@ -128,6 +129,18 @@ def test_a_shared_spare_takes_over_from_any_host(lost, ranks):
     (incident,) = world.incidents.values()
     assert (incident.fault.finding.cause, incident.fault.host) == ("host-lost", lost)
     assert (incident.recovered_by, len(world.loads)) == (world.loads[0].generation.number, 1)
+
+
+@pytest.mark.parametrize("host", ["h1", "h2"])
+def test_a_gpu_that_fails_is_left_for_a_spare_and_is_the_incidents_cause(host):
+    world = serving(5, 2)
+    daemon = world.hosts[host].daemon
+    for shell in (daemon, *daemon.copies.values()):
+        shell.emit(events.GpuFailed(daemon.host.gpus[0], finding("gpu-hardware-fault")))
+    world.until(lambda: world.loads and len(world.ready) == 2)
+    (load,), (incident,) = world.loads, world.incidents.values()
+    assert host not in load.layout.hosts
+    assert (incident.fault.finding.cause, incident.recovered_by) == ("gpu-hardware-fault", 2)
 
 
 def test_a_host_on_which_launches_keep_failing_is_set_aside():
