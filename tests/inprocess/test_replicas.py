@@ -1,10 +1,9 @@
 """Real daemons run the copies of replicas: their ports, their checkpoints and their files."""
 
-import json
 from pathlib import Path
 
 from tests.cluster.loopback import causes
-from tests.cluster.updates import reload
+from tests.cluster.updates import finding, reload, undisturbed
 from tests.inprocess.deployment import StandInVersions
 from trtd._daemon import checkpoint_file
 
@@ -88,9 +87,46 @@ def test_a_spare_takes_over_from_the_leader_with_a_timeout_that_a_reload_has_set
     assert (incident["replica"], incident["host"]) == (1, before["leader"])
 
 
-def test_the_key_cannot_come_or_go_in_a_reload(deploy):
-    deployment = deploy(ranks=2).start()
-    deployment.serving()
-    deployment.write_spec(replicas=1)
-    report = reload(deployment, "refused")
-    assert "reload-needs-restart" in json.dumps(report)
+def test_a_reload_that_adds_the_key_makes_the_gang_the_first_replica(deploy):
+    deployment = deploy(ranks=2, size=5).start()
+    before = deployment.until(lambda s: s["state"] == "serving" and len(s["members"]) == 5, "all")
+    with undisturbed(deployment, before, deployment.ask(before)):
+        deployment.write_spec(replicas=2)
+        reload(deployment, "applied")
+        all_serving(deployment, 2)
+        deployment.kill_daemons(*deployment.hosts)
+        deployment.start_successors(*deployment.hosts)
+        status = all_serving(deployment, 2)
+    assert (pids(status)[:2], deployment.ranks.loads) == (pids(before), 2)
+
+    deployment.write_spec()
+    assert finding(reload(deployment, "refused"), "reload-needs-restart")
+
+
+def test_the_first_replica_is_relaunched_and_replaced_like_any_other(deploy, tiny):
+    deployment = deploy(ranks=2, size=4)
+    versions = StandInVersions(deployment, tiny)
+    before = deployment.start().serving()
+    deployment.write_spec(replicas=1, **QUICKLY)
+    reload(deployment, "applied")
+    deployment.kill_rank(before, 1)
+    status = all_serving(deployment, 1, lambda status: status["generation"] == 2)
+    assert [(each["replica"], each["cause"]) for each in deployment.incidents()] == [
+        (1, "rank-killed")
+    ]
+    versions.point_at(versions.build("second"))
+    reload(deployment, "switched")
+    status = all_serving(deployment, 1)
+    assert (deployment.ask(status), deployment.ranks.loads) == (versions.new_answer, 3)
+
+
+def test_one_reload_adds_the_key_and_rolls_out_a_revision(deploy, tiny):
+    deployment = deploy(ranks=2, size=4)
+    versions = StandInVersions(deployment, tiny)
+    deployment.start().serving()
+    versions.point_at(versions.build("second"))
+    deployment.write_spec(replicas=1, **QUICKLY)
+    reload(deployment, "switched")
+    status = all_serving(deployment, 1)
+    assert (deployment.ask(status), status["head"]) == (versions.new_answer, deployment.hosts[2])
+    assert (deployment.ranks.loads, deployment.ranks.drains, deployment.incidents()) == (2, 1, [])

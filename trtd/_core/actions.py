@@ -93,6 +93,7 @@ class StartCopy:
     """Run this host's part of a copy. CopyChanged tells of it, until CopyEnded."""
 
     copy: Copy
+    takes_over: bool = False  # the member's own ranks, as they were before this step
 
 
 @dataclass(frozen=True)

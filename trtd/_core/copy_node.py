@@ -7,10 +7,12 @@ import msgspec
 from trtd._core import incidents, node
 from trtd._core.config import OVERDUE, Config
 from trtd._core.head import supervision
+from trtd._core.head.membership import Membership
 from trtd._core.head.state import Head
 from trtd._core.member.state import Member
 from trtd._core.node import Node
 from trtd._core.persistent_state import PersistentState
+from trtd._core.reload.commit import Commits
 from trtd._core.replicas.copies import Copy, CopyState, Stage
 from trtd._core.targets import Target
 from trtd._core.view import View
@@ -19,18 +21,30 @@ from trtd._planning.blocks import PlacementConstraints
 
 
 def start(copy: Copy, config: Config, of_member: PersistentState, now: float) -> Node:
-    """Return a new copy's node. It numbers its generations on, and inherits any back-off.
-
-    Its target never changes, and allows no layout but the leader's.
-    """
+    """Return a new copy's node. It numbers its generations on, and inherits any back-off."""
     persistent = PersistentState(
         highest_generation=copy.after, incident=copy.incident, quarantine=of_member.quarantine
     )
-    constraints = PlacementConstraints(copy.layout.head, copy.layout.gpus_per_node)
-    launch_config = msgspec.structs.replace(copy.launch_config, constraints=constraints)
     new = node.start(config, persistent, now)
-    target = Target(launch_config=launch_config, after=copy.after)
-    return replace(new, member=replace(new.member, target=target))
+    return replace(new, member=replace(new.member, target=_target(copy)))
+
+
+def taken_over(copy: Copy, config: Config, of_member: Node) -> Node:
+    """Return the node of a first copy, from the member's as it was while it had those ranks."""
+    target, head, old = _target(copy), of_member.head, of_member.config
+    config = replace(config, incarnation=old.incarnation, endpoints=old.endpoints)
+    persistent = replace(of_member.member.persistent, rolled_back=None, drained=False)
+    if head:
+        heard = {host: head.membership.heard[host] for host in copy.layout.hosts}
+        head = replace(head, membership=Membership(heard=heard, target=target))
+    return replace(
+        of_member,
+        config=config.with_times_of(old),
+        member=replace(of_member.member, target=target, persistent=persistent, warnings=()),
+        head=head,
+        commits=Commits(),
+        trial=None,
+    )
 
 
 def state_of(copy: Copy, of_copy: Node, now: float) -> CopyState:
@@ -74,6 +88,13 @@ def with_highest_generation(of_copy: Node, highest: int) -> Node:
         return of_copy
     persistent = replace(member.persistent, highest_generation=highest)
     return replace(of_copy, member=member.persisting(persistent))
+
+
+def _target(copy: Copy) -> Target:
+    """Return the one target that a copy ever has. It allows no layout but the leader's."""
+    constraints = PlacementConstraints(copy.layout.head, copy.layout.gpus_per_node)
+    launch_config = msgspec.structs.replace(copy.launch_config, constraints=constraints)
+    return Target(launch_config=launch_config, after=copy.after)
 
 
 def _stage(member: Member, view: View, now: float) -> Stage:

@@ -12,7 +12,7 @@ from msgspec import field
 
 from trtd._core.incidents import Fault, Incident, IncidentVersion
 from trtd._core.persistent_state import Quarantined
-from trtd._core.replicas.copies import CopyOrders, HostedCopy
+from trtd._core.replicas.copies import Copy, CopyOrders, HostedCopy
 from trtd._core.suspects import Suspect
 from trtd._core.targets import LaunchConfig, Target, TargetVersion
 from trtd._core.view import Ending, View
@@ -153,6 +153,7 @@ class Adopt(msgspec.Struct, frozen=True, tag="adopt"):
     key: str | None  # of the launch config under which to keep the staged model, if there is one
     result: Literal["unchanged", "applied", "switching"] = "switching"
     target: Target | None = None  # not within a Message, whose body brings the target
+    first_copy: Copy | None = None  # what the gang becomes, if the reload adds `replicas`
 
 
 class Message(msgspec.Struct, frozen=True, kw_only=True):

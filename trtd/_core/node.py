@@ -12,7 +12,7 @@ from dataclasses import dataclass, field, replace
 
 import msgspec
 
-from trtd._core import actions, describe_replicas, events, inbox, suspects, targets
+from trtd._core import actions, describe_replicas, events, first_copy, inbox, suspects, targets
 from trtd._core.config import HEARTBEAT, RESTART_PATIENCE, SILENCE, TEARDOWN_TIMEOUT, Config
 from trtd._core.describe import describe, describe_alone
 from trtd._core.head import heartbeats, leader, transitions
@@ -29,6 +29,7 @@ from trtd._core.reload import commit, decision, outcome
 from trtd._core.reload.commit import Commits, Coordination
 from trtd._core.reload.messages import Decision, ReloadChecks
 from trtd._core.reload.outcome import Trial
+from trtd._core.replicas.copies import Copy
 from trtd._core.targets import Target
 from trtd._core.view import ReplicaView, View
 from trtd._findings import Finding, by_importance
@@ -392,6 +393,14 @@ class _Transition:
         ticket, checks, member = event.ticket, event.checks, self.node.member
         is_staged = self.node.commits.ticket(ticket) is not None
         decided = decision.decide(checks, member, is_staged=is_staged)
+        staged = self.node.commits.ticket(ticket)
+        adds_replicas = bool(staged and staged.config.replicas and not self.config.replicas)
+        if (
+            adds_replicas
+            and decided.result != "refused"
+            and not first_copy.is_possible(self.node.head)
+        ):
+            decided = decision.interrupted("`replicas` cannot be added while ranks start or stop.")
         coordination = Coordination(ticket=ticket, decision=decided)
         if decided.result == "refused":
             record = ReloadRecord(
@@ -403,7 +412,9 @@ class _Transition:
             )
             self._record(record)
         elif isinstance(checks, ReloadChecks):
-            self._adopt(Adopt(ticket, targets.key(decided.target), decided.result, decided.target))
+            copy = first_copy.of_gang(self.node.head) if adds_replicas else None
+            key = targets.key(decided.target)
+            self._adopt(Adopt(ticket, key, decided.result, decided.target, copy))
             others = (host for host in checks.answers if host != self.config.host)
             coordination = replace(
                 coordination,
@@ -434,6 +445,8 @@ class _Transition:
                 at = self.now + self.config.epoch
                 record = ReloadRecord(id=ticket.id, command="reload", result=order.result, at=at)
                 self._record(record)
+            if ticket.config.replicas and not self.config.replicas and not ticket.superseded:
+                self._add_replicas(order.first_copy, ticket.config)
             # The target goes first, so that no heartbeat names the ticket and lacks its target.
             self._set_target(order.target)
             self._deliver_to_self()
@@ -444,6 +457,16 @@ class _Transition:
                 self._reconfigure(replace(ticket.config, endpoints=self.config.endpoints))
         elif ticket:
             self._set_target(order.target)
+
+    def _add_replicas(self, copy: Copy | None, config: Config) -> None:
+        """Leave any ranks to the first copy. Those of no copy end at the next heartbeat."""
+        node, member = self.node, self.node.member
+        if copy and first_copy.is_member_of(copy, member):
+            member = first_copy.without_ranks(member, copy)
+            self.todo.append(actions.StartCopy(copy, takes_over=True))
+        head = first_copy.as_leader(node.head, self.config, self.now) if node.head else None
+        config = replace(self.config, replicas=config.replicas, slots=config.slots)
+        self.node = replace(node, member=member, head=head, config=config)
 
     def _reconfigure(self, config: Config) -> None:
         node, hosts = self.node, frozenset(config.hosts)

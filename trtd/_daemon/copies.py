@@ -39,6 +39,8 @@ class Copies:
         self._incarnation = max(self._incarnation + 1, time.time_ns() // 1_000_000)
         copy, tasks = action.copy, Tasks(self._tasks.on_crash)
         shell.copies[copy.id] = started = CopyShell(copy, shell, self._incarnation, tasks)
+        if action.takes_over:
+            started.take_over()
         self._tasks.start(self._run(copy, started, tasks))
 
     async def _run(self, copy: Copy, started: "CopyShell", tasks: Tasks) -> None:
@@ -74,6 +76,14 @@ class CopyShell(Shell):
         key = copy.launch_config.key
         if snapshot := member.snapshots.get(key):
             self.snapshots.put(key, snapshot)
+
+    def take_over(self) -> None:
+        """Carry on with the ranks that the member has had until now."""
+        self.node = copy_node.taken_over(self._copy, self.node.config, self._member.last_node)
+        self._member.hand_launch_to(self)
+        self.save()
+        if self.node.head:
+            self.mesh_manager.dial(self._copy.layout.hosts[1:])
 
     def start(self) -> None:
         self.observers.append(self._tell_member)

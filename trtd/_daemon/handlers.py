@@ -246,6 +246,8 @@ class RequestHandlers:
         shell = self._shell
         root = logs.root_of(shell.store.folder, request.replica)
         folder, is_over = logs.folder_of(root, request.generation), True
+        if request.replica == 1 and not folder.exists():  # it may be from before `replicas`
+            folder = logs.folder_of(shell.store.log_root, request.generation)
         for launch in shell.launches(request.replica):
             if launch.context.generation.number == request.generation:
                 folder, is_over = launch.log_folder, False

@@ -70,6 +70,7 @@ class Shell:
         self.has_resumed = asyncio.Event()  # it has all that the last daemon had read of the model
         self._adopted: staging.StagedSettings | None = None  # the mesh takes up its key a bit later
         self.launch: Launch | None = None
+        self._heir: Shell | None = None  # the copy that has taken over the launch
         self.copies: dict[str, Shell] = {}  # of replicas on this host, by their ids
         self.secrets: Mapping[str, str] = {}
         self.observers: list[Callable[[], None]] = []  # called after each change
@@ -86,6 +87,7 @@ class Shell:
             staged = {key: self.config_for(each.settings.spec) for key, each in self.staged.items()}
             self.node = resuming.resume(inheritance.node, self.node.config, staged, now)
             store.incarnation = self.node.config.incarnation
+        self.last_node = self.node  # before the present step
         self._tasks = tasks
         self._queue: collections.deque[events.Event] = collections.deque()
         self._surveying: asyncio.Task[None] | None = None
@@ -162,8 +164,8 @@ class Shell:
 
     def launches(self, replica: int | None = None) -> list[Launch]:
         """Return what runs on this host, of that replica or of any."""
-        found = (each.launch for each in self.with_copies if each.launch)
-        return [each for each in found if replica in (None, each.context.spec.replica)]
+        meant = (each for each in self.with_copies if replica in (None, each.spec.replica))
+        return [each.launch for each in meant if each.launch]
 
     def occupied(self) -> staging.Occupied:
         """Return the GPUs and ports that are this deployment's, also between a copy's launches."""
@@ -246,6 +248,7 @@ class Shell:
             return  # an action has caused it, and the loop below will come to it
         while self._queue and not self.outcome.done():
             try:
+                self.last_node = self.node
                 self.node, todo = node.step(self.node, self._queue[0], self.now())
             except Exception as error:  # noqa: BLE001 - the one failure that ends the daemon
                 self.outcome.set_exception(error)
@@ -267,6 +270,15 @@ class Shell:
         """Emit an event that concerns the member and each of its copies."""
         for each in self.with_copies:
             each.deliver(event)
+
+    def hand_launch_to(self, heir: "Shell") -> None:
+        """Have a copy's shell carry on with this one's launch, and get its events."""
+        heir.launch, heir.launch_inputs, heir.secrets = (
+            self.launch,
+            self.launch_inputs,
+            self.secrets,
+        )
+        self.launch, self._heir = None, heir
 
     def reserve_again(self) -> None:
         """Take any of the GPUs' locks that an inherited keeper has held."""
@@ -395,6 +407,9 @@ class Shell:
         return targets.needed(own.target) | {each.key for each in configs}
 
     def _on_launch_event(self, event: events.Event) -> None:
+        if self._heir:
+            self._heir._on_launch_event(event)
+            return
         if isinstance(event, events.Warned):
             self.warn("launch", *event.warnings)
             return

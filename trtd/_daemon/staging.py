@@ -144,10 +144,16 @@ def _obstacles(old: Spec, new: Spec, host: str) -> Iterator[Finding]:
             message="The new host list leaves this host out.",
             remedy="If that is meant, drain it, stop its trtd, and reload on a host that stays.",
         )
+    if old.replicas and not new.replicas:
+        yield Finding(
+            cause=Cause.RELOAD_NEEDS_RESTART,
+            where=str(new.path),
+            message="The key `replicas` cannot be removed while trtd runs.",
+            remedy="Set `replicas = 1`. Or stop trtd on every host, and then start it again.",
+        )
     fixed = {
         "The mesh port": old.ports.mesh == new.ports.mesh,
         "The health port": old.ports.health == new.ports.health,
-        "Whether the spec has `replicas`": (old.replicas is None) == (new.replicas is None),
         "`state_dir`": old.state_dir == new.state_dir,
     }
     for what in (what for what, is_same in fixed.items() if not is_same):

@@ -47,7 +47,7 @@ def on_heartbeat(
         member = state.with_drained_hosts(member, beat.view)
     if beat.outcome:
         return state.release(state.leaving(member, beat.outcome, now))
-    if beat.copy_orders:
+    if beat.copy_orders and member.grant is None:
         return hosting.obey(member, config, beat.copy_orders)
     if beat.assignment:
         return _on_assignment(member, config, beat.assignment)

@@ -32,12 +32,12 @@ def decide(
     if isinstance(checks, tuple):
         return Decision(result="refused", findings=checks)
     if member.outcome:
-        return _interrupted("The head is stopping.")
+        return interrupted("The head is stopping.")
     if isinstance(checks, RollbackChecks):
         return _of_rollback(checks, member)
     decided = of_reload(checks)
     if decided.result != "refused" and not is_staged:
-        return _interrupted("Other reloads have overtaken this one.")
+        return interrupted("Other reloads have overtaken this one.")
     return decided
 
 
@@ -54,14 +54,14 @@ def _of_rollback(checks: RollbackChecks, member: Member) -> Decision:
     if obstacles := launch_check.obstacles(checks.answers, checks.previous, ()):
         return Decision(result="refused", findings=obstacles)
     if member.launch_config and member.launch_config.key != checks.present.key:
-        return _interrupted("The revision has changed during the check.")
+        return interrupted("The revision has changed during the check.")
     known = (each.generation for each in checks.answers.values() if isinstance(each, LaunchChecked))
     generation = max(member.persistent.highest_generation, *known)
     target = targets.rolled_back(member.target, checks.present, checks.previous, generation)
     return Decision(result="switching", target=target)
 
 
-def _interrupted(message: str) -> Decision:
+def interrupted(message: str) -> Decision:
     remedy = "See `trtctl status`, and try again."
     finding = Finding(cause=Cause.RELOAD_INTERRUPTED, message=message, remedy=remedy)
     return Decision(result="refused", findings=(finding,))
