@@ -16,6 +16,14 @@ from trtd._planning.names import Generation
 VERSION_1 = Path(__file__).parent / "formats/1"
 
 
+def holds(new, old):
+    if isinstance(old, dict):
+        return all(key in new and holds(new[key], value) for key, value in old.items())
+    if isinstance(old, list):
+        return len(new) == len(old) and all(map(holds, new, old))
+    return new == old
+
+
 def loaded(folder):
     store = Store(folder)
     store.load()
@@ -42,13 +50,6 @@ def folder(tmp_path):
     ],
 )
 def test_version_1_opens_whole(name, kind):
-    def holds(new, old):
-        if isinstance(old, dict):
-            return all(key in new and holds(new[key], value) for key, value in old.items())
-        if isinstance(old, list):
-            return len(new) == len(old) and all(map(holds, new, old))
-        return new == old
-
     read = msgspec.json.encode(records.read(VERSION_1 / name, kind))
     assert holds(msgspec.json.decode(read), msgspec.json.decode((VERSION_1 / name).read_bytes()))
 

@@ -6,6 +6,7 @@ that is slow, or that stops the whole process for a while, makes no timeout pass
 
 import asyncio
 import contextlib
+import contextvars
 import os
 import selectors
 import sys
@@ -85,7 +86,8 @@ class SimulatedTime:
         return self._epoch + self._loop.time()
 
     def sleep(self, seconds):
-        asyncio.run_coroutine_threadsafe(asyncio.sleep(seconds), self._loop).result()
+        nobodys = contextvars.Context()  # or a daemon's death would cut its threads' sleep short
+        nobodys.run(asyncio.run_coroutine_threadsafe, asyncio.sleep(seconds), self._loop).result()
 
     def install(self, monkeypatch):
         """Put it in place of `time` in each module of trtd that has been imported."""

@@ -1,3 +1,5 @@
+import itertools
+
 import msgspec
 import pytest
 from hypothesis import example, given
@@ -21,6 +23,23 @@ def test_another_version_is_told_from_garbage(body):
     with pytest.raises(wire.OtherVersionError) as caught:
         wire.decode(msgspec.msgpack.encode((wire.VERSION + 1, body)))
     assert caught.value.version == wire.VERSION + 1
+
+
+def test_a_release_that_raises_the_version_talks_to_the_one_before(monkeypatch):
+    old, new = wire.VERSION, wire.VERSION + 1
+
+    def release(writes, also_reads):
+        monkeypatch.setattr(wire, "VERSION", writes)
+        monkeypatch.setattr(wire, "ALSO_READ", also_reads)
+
+    sent = wire.decode(WHOLE)
+    steps = [(old, ()), (old, (new,)), (new, (old,)), (new, ())]
+    for pair in itertools.pairwise(steps):
+        for sender, receiver in (pair, reversed(pair)):
+            release(*sender)
+            data = wire.encode(sent)
+            release(*receiver)
+            assert wire.decode(data) == sent
 
 
 def test_a_field_from_a_newer_release_is_passed_over():

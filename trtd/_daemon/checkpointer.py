@@ -24,6 +24,8 @@ from trtd._runtime import handover
 from trtd._spec.schema import Spec
 from trtd._survey.launch_settings import LaunchSettings
 
+_MOST_CRASHES = 4  # in a row, after which the checkpoint itself may be what makes daemons crash
+
 
 @dataclass(frozen=True, kw_only=True)
 class ShellState:
@@ -52,6 +54,10 @@ async def take_over(supervisor: Supervisor) -> Inheritance | None:
     """
     paths = checkpoint_file.every(supervisor.run_folder) if supervisor.is_successor else []
     try:
+        end = supervisor.last_end
+        if paths and supervisor.deaths >= _MOST_CRASHES and end and end.reason == "crashed":
+            reason = f"{supervisor.deaths} daemons in a row have ended soon after they read it"
+            raise checkpoint_file.unreadable(paths[0], reason)
         found = list(filter(None, (_read(path, supervisor) for path in paths)))
         if own := next((each for each in found if not each.shell.settings.spec.copy), None):
             spec, host = own.shell.settings.spec, own.shell.host
