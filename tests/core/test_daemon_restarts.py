@@ -66,6 +66,13 @@ def test_no_checkpoint_is_written_while_nothing_changes():
     assert [each.checkpoints_written for each in world.daemons] == written
 
 
+def test_a_head_writes_no_checkpoint_for_each_host_of_a_launch_or_a_reload():
+    world, _ = serving(40)
+    world.reload()
+    world.run(3)
+    assert world.hosts["h1"].daemon.checkpoints_written < len(world.names)
+
+
 @pytest.mark.parametrize("name", ["h1", "h2"])
 @pytest.mark.parametrize("during", [head_state.Claiming, head_state.Loading])
 def test_the_first_launch_goes_on(name, during):

@@ -21,8 +21,6 @@ SAMPLE = VERSION_1 / "checkpoint.json"
 def test_version_1_opens_whole(tmp_path):
     checkpoint_file.write(tmp_path / "again", checkpoint_file.read(SAMPLE))
     new, old = (json.loads(path.read_text()) for path in (tmp_path / "again", SAMPLE))
-    for each in (new, old):
-        each["node"]["tickets"][0]["confirmed"].sort()  # a set
     assert holds(new, old)
 
 

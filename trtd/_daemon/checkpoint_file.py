@@ -55,6 +55,7 @@ class CheckpointFile(msgspec.Struct, frozen=True, kw_only=True):
     launch_settings: dict[str, LaunchSettings] = {}  # by the keys of launch configs
     staged: dict[str, SavedFiles] = {}  # by ticket
     runs: tuple[SavedRun, ...] = ()
+    corrections: tuple[Finding, ...] = ()  # the warnings about the running generation's overlay
 
 
 def name_of(spec: Spec) -> str:

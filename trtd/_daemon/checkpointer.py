@@ -36,6 +36,7 @@ class ShellState:
     launch_settings: Mapping[str, LaunchSettings] = field(default_factory=dict)
     staged: Mapping[str, StagedFiles] = field(default_factory=dict)  # by ticket
     runs: tuple[SavedRun, ...] = ()
+    corrections: tuple[Finding, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -134,6 +135,7 @@ def _read(path: Path, supervisor: Supervisor) -> Inheritance | None:
             for ticket, each in saved.staged.items()
         },
         runs=saved.runs,
+        corrections=saved.corrections,
     )
     return Inheritance(saved.node, shell)
 
@@ -156,6 +158,7 @@ def _as_file(node: Checkpoint, shell: ShellState) -> CheckpointFile:
             for ticket, each in shell.staged.items()
         },
         runs=shell.runs,
+        corrections=shell.corrections,
     )
 
 

@@ -101,7 +101,7 @@ class Shell:
 
     async def resume(self) -> None:
         """Carry on from the last daemon's checkpoint, if there is one. Call it before `start`."""
-        if self.checkpointer.inheritance is None:
+        if (inheritance := self.checkpointer.inheritance) is None:
             self.has_resumed.set()
             return
         grant = self.node.member.grant
@@ -116,6 +116,7 @@ class Shell:
                 self._perform_all([action])
         if lost:
             self.emit(lost)
+        self.warn("overlay", *(inheritance.shell.corrections if self.launch else ()))
         self._update_endpoints()
 
     async def announce_restart(self) -> None:
@@ -133,6 +134,7 @@ class Shell:
             launch_settings=self.snapshots.in_use,
             staged=dict(self.staged),
             runs=self.runs,
+            corrections=self._warnings.get("overlay", ()),
         )
         with self._tasks.reporting():
             self.checkpointer.save(self.node, state)

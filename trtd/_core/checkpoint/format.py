@@ -3,8 +3,9 @@
 It is a stored format. The next release reads it, and so does the one before if an upgrade goes
 back. So a field may be added with a default, and none may be renamed or change its meaning.
 
-It holds nothing that changes with each heartbeat. Its times are those of the state machines, which
-is the host's monotonic clock less `paused`.
+It holds nothing that changes with each heartbeat or with each host's answer, since a head of
+hundreds of hosts takes tens of milliseconds to write it. Its times are those of the state machines:
+the host's monotonic clock, less `paused`.
 """
 
 from collections.abc import Mapping
@@ -77,7 +78,7 @@ class SavedMember(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class SavedGang(msgspec.Struct, frozen=True, kw_only=True):
-    """The head's generation, and its phase."""
+    """The head's generation and its phase. The keeper has the remote commands."""
 
     phase: GangPhaseName
     since: float
@@ -85,7 +86,6 @@ class SavedGang(msgspec.Struct, frozen=True, kw_only=True):
     layout: Layout
     launch_config: LaunchConfig
     incarnations: Mapping[str, int]
-    commands: Mapping[str, str] = {}
     findings: tuple[Finding, ...] = ()  # the plan's
     launched: bool = False
     has_served: bool = False
@@ -113,7 +113,6 @@ class SavedTicket(msgspec.Struct, frozen=True, kw_only=True):
     superseded: bool = False
     order: Adopt | None = None
     adopted_at: float = 0.0
-    confirmed: frozenset[str] = frozenset()
     unable: frozenset[str] = frozenset()
 
 
@@ -124,6 +123,7 @@ class SavedCoordination(msgspec.Struct, frozen=True, kw_only=True):
     decision: Decision
     awaited: tuple[str, ...] = ()
     retiring: tuple[str, ...] = ()
+    retired: tuple[str, ...] = ()  # those that have confirmed. All others do so with each message
     is_waiting: bool = False  # for the hosts to confirm it
 
 

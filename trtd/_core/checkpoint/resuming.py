@@ -32,7 +32,7 @@ from trtd._core.member.state import FollowedHead, Member
 from trtd._core.member.surveys import InventoryCache
 from trtd._core.messages import GrantStatus, MemberReport
 from trtd._core.node import Node
-from trtd._core.reload.commit import CONFIRM_TIMEOUT, Commits, Coordination, Ticket
+from trtd._core.reload.commit import CONFIRM_TIMEOUT, RESEND_INTERVAL, Commits, Coordination, Ticket
 from trtd._core.reload.outcome import Trial
 from trtd._core.view import View
 from trtd._planning.planner import Plan
@@ -70,8 +70,9 @@ def resume(saved: Checkpoint, config: Config, staged: Mapping[str, Config], now:
         sequence=(saved.restarts + 1) * _MESSAGES_PER_DAEMON,
         inbox=Inbox(latest),
         commits=Commits(
-            tickets=tuple(_ticket(each, staged[each.id]) for each in saved.tickets),
+            tickets=tuple(_ticket(each, staged[each.id], coordination) for each in saved.tickets),
             coordination=_coordination(coordination, now) if coordination else None,
+            resend_at=now + RESEND_INTERVAL,
         ),
         trial=Trial(saved.trial, now) if saved.trial else None,
     )
@@ -199,7 +200,6 @@ def _with_gang(head: Head, saved: SavedGang, now: float) -> Head:
         saved.launch_config,
         saved.incarnations,
         launched=saved.launched,
-        commands=saved.commands,
         steady_at=now if saved.has_served else float("-inf"),
         cut_at=now if saved.was_cut else float("-inf"),
         fault=saved.fault,
@@ -246,14 +246,14 @@ def _assumed_reports(
     return heard
 
 
-def _ticket(saved: SavedTicket, config: Config) -> Ticket:
+def _ticket(saved: SavedTicket, config: Config, last: SavedCoordination | None) -> Ticket:
     return Ticket(
         id=saved.id,
         config=config,
         superseded=saved.superseded,
         order=saved.order,
         adopted_at=saved.adopted_at,
-        confirmed=saved.confirmed,
+        confirmed=frozenset(last.retired if last and last.ticket == saved.id else ()),
         unable=saved.unable,
     )
 

@@ -21,7 +21,7 @@ from trtd._core.head.state import Gathering, Head
 from trtd._core.member.grants import Grant
 from trtd._core.member.state import Member
 from trtd._core.node import Node
-from trtd._core.reload.commit import Coordination, Ticket
+from trtd._core.reload.commit import Commits, Coordination, Ticket
 
 _PHASE_NAMES: dict[type[head_state.Phase], GangPhaseName] = {
     head_state.Claiming: "claiming",
@@ -44,7 +44,7 @@ def checkpoint(node: Node, last: Checkpoint | None = None) -> Checkpoint:
         member=_member(node.member, now),
         head=_head(node.head) if node.head else None,
         tickets=tuple(map(_ticket, node.commits.tickets)),
-        coordination=_coordination(coordination, now) if coordination else None,
+        coordination=_coordination(coordination, node.commits, now) if coordination else None,
         trial=node.trial.target if node.trial else None,
         peers_away=node.peers_away,
         sequences=last.sequences if last else {},
@@ -123,7 +123,6 @@ def _gang(head: Head, gang: Gang) -> SavedGang:
         layout=gang.layout,
         launch_config=gang.launch_config,
         incarnations=gang.incarnations,
-        commands=gang.commands,
         findings=head.plan.findings,
         launched=gang.launched,
         has_served=gang.has_served,
@@ -141,16 +140,19 @@ def _ticket(ticket: Ticket) -> SavedTicket:
         superseded=ticket.superseded,
         order=ticket.order,
         adopted_at=ticket.adopted_at,
-        confirmed=ticket.confirmed,
         unable=ticket.unable,
     )
 
 
-def _coordination(coordination: Coordination, now: float) -> SavedCoordination:
+def _coordination(coordination: Coordination, commits: Commits, now: float) -> SavedCoordination:
+    ticket = commits.ticket(coordination.ticket)
     return SavedCoordination(
         ticket=coordination.ticket,
         decision=coordination.decision,
         awaited=coordination.awaited,
         retiring=coordination.retiring,
+        retired=tuple(
+            host for host in coordination.retiring if ticket and host in ticket.confirmed
+        ),
         is_waiting=now < coordination.deadline,
     )
