@@ -185,8 +185,8 @@ class Site:
 class Model:
     """The tiny reference model, in the owner's home."""
 
-    def __init__(self, site, ranks):
-        self._site, self.folder = site, site.home / f"model of {ranks}"
+    def __init__(self, site, ranks, name="model"):
+        self._site, self.folder = site, site.home / f"{name} of {ranks}"
         self._keys = site.run("trtctl", "demo-model", self.folder, "--tiny", "--ranks", ranks)
         self.repository = self.folder / "repository"
         self.hold, self.is_holding = faults.Switch(self, "hold"), faults.Switch(self, "holding")

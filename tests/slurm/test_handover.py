@@ -11,7 +11,6 @@ import pytest
 
 from tests.hosts import waiting
 from tests.hosts.deployment import causes
-from tests.hosts.recovery import placements
 from tests.slurm.crowd import CrowdOutside
 from tests.slurm.site import OWNER, Job, Model, Site
 from trtd._slurm import renewal_policy, renewer
@@ -33,6 +32,11 @@ def shared_site(boot_for_module):
         node.set_constant(renewer, "_QUEUE_SECONDS", 0.2)
         node.set_constant(renewal_policy, "_STEADY_SECONDS", 1.0)
     return site
+
+
+@pytest.fixture(scope="module")
+def model(shared_site):
+    return Model(shared_site, ranks=1)
 
 
 @pytest.fixture
@@ -85,9 +89,10 @@ def queued(site):
     return site.run("squeue", "--noheader", "--format=%i").split()
 
 
-def test_two_handovers_fail_no_request_and_a_cancel_ends_the_chain(site):
-    model = Model(site, ranks=2)
-    spec, link = site.home / model.spec("chat", drain_delay=1, **KEYS), site.home / "current"
+def test_two_handovers_fail_no_request_and_a_cancel_ends_the_chain(site, model):
+    """The first two jobs have two replicas, and the third has none."""
+    link = site.home / "current"
+    spec = site.home / model.spec("chat", replicas=2, drain_delay=1, **KEYS)
     link.symlink_to(model.repository)
     spec.write_text(re.sub("(?m)^(model_repository =).*", rf'\1 "{link}"', spec.read_text()))
     first = site.serve(spec, *FLAGS, nodes=2)
@@ -117,9 +122,13 @@ def test_two_handovers_fail_no_request_and_a_cancel_ends_the_chain(site):
 
     site.run("scontrol", "update", f"JobId={second.number}", "ReqNodeList=node[1-2]")
     same_nodes = hand_over(site, first, second)
-    assert placements(same_nodes) == placements(before)
+    assert [(each["state"], each["endpoints"]["http"]) for each in same_nodes["replicas"]] == [
+        ("serving", f"node{number}:{BASE + 100}") for number in (1, 2)
+    ]
     assert same_nodes["job"]["health_port"] == BASE + 104
+    second.until_output(f"Endpoints of replica 2: http://node2:{BASE + 100}")
 
+    spec.write_text(spec.read_text().replace("replicas = 2\n", ""))
     third = make_due(second)
     site.run("scontrol", "update", f"JobId={third.number}", "ReqNodeList=node[2-3]")
     other_nodes = hand_over(site, second, third)
@@ -139,8 +148,8 @@ def test_two_handovers_fail_no_request_and_a_cancel_ends_the_chain(site):
     assert status_of(site)["state"] == "stopped"
 
 
-def test_a_refusal_ends_the_chain_until_a_retry_and_a_stop_takes_the_successor_along(site):
-    path = site.home / Model(site, ranks=1).spec("chat", **{**KEYS, "renew_args": []})
+def test_a_refusal_ends_the_chain_until_a_retry_and_a_stop_takes_the_successor_along(site, model):
+    path = site.home / model.spec("chat", **{**KEYS, "renew_args": []})
     job, text = site.serve(path, "--time=2:00:00", nodes=1), path.read_text()
     job.serving()
     path.write_text(f"no_such_key = 1\n{text}")

@@ -115,6 +115,40 @@ def test_a_spent_budget_fails_the_job(site):
     assert len(job.incidents()) == 2
 
 
+def test_a_job_with_replicas_ends_only_when_none_can_serve(site):
+    model = Model(site, ranks=1, name="replicas")
+    crash = {node.name: faults.Switch(model, node.name) for node in site.nodes}
+    here = f"{str(model.folder)!r} + '/' + os.uname().nodename"
+    faults.before_loading(model, f"assert not os.path.exists({here}), 'planted'")
+    crash["node2"].on()
+    keys = {"restart_budget": 1, "max_backoff": 0, "host_timeout": 3, "wait_timeout": 3}
+    job = site.serve(model.spec(replicas=3, **keys))
+
+    def once(condition, what):
+        def look():
+            status = json.loads(job.trtctl("status", "--json").stdout)
+            assert status["state"] not in ("stopped", "failed", "refused"), status
+            return condition({each["head"]: each for each in status["replicas"]}) and status
+
+        return waiting.until(look, what)
+
+    def states(replicas):
+        return {head: each["state"] for head, each in replicas.items()}
+
+    once(lambda replicas: states(replicas).get("node3") == "serving", "replica 3")
+    site.nodes[2].run("kill", "-TERM", *map(str, job.pids(site.nodes[2], TASK)))
+    status = once(lambda replicas: states(replicas).get("node3") != "serving", "the loss")
+    # So many more launches outlast both the budget and the timeout.
+    enough = 3 + max(each["failures"] for each in status["replicas"])
+    status = once(lambda replicas: replicas["node2"]["failures"] >= enough, "a spent budget")
+    assert (status["ready_replicas"], bool(job.ask(status))) == (1, True)
+
+    crash["node1"].on()
+    job.signal("KILL", status["ranks"][0])
+    job.assert_ended("FAILED")
+    assert "[restart-budget-spent]" in job.output()
+
+
 def test_stand_ins_for_vllm_and_trtllm_serve_answer_again_after_a_killed_rank(site):
     folder = site.cluster.share / "stand-ins"
     specs = on_hosts.specs(folder, seen_at=folder, python="/opt/trtd")

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from trtd._causes import Cause
-from trtd._core.view import ReplicaView, View
+from trtd._core.view import View
 from trtd._findings import Finding
 from trtd._slurm import renewal_policy as policy
 from trtd._slurm.renewal_policy import Job, Progress, Step, Successor
@@ -56,7 +56,8 @@ def steps(job, *looks, progress=SUBMITTED):
         ({}, 900 + 2 * 600 + 60 + 120),
         ({"load_seconds": 10}, 900 + 2 * 10 + 3 + 120),
         ({"queued_for": HOUR}, 2 * HOUR + 2 * 600 + 60 + 120),
-        ({"queued_for": 50 * HOUR}, 4 * HOUR + 2 * 600 + 60 + 120),
+        ({"queued_for": 50 * HOUR}, (8 * HOUR - 600 + 2 * 600 + 60 + 120) / 2),
+        ({"ends_at": 1800}, 2 * 600 + 60 + 120),
         ({"timeouts": Timeouts(stop=273)}, 900 + 2 * 600 + 60 + 360),
     ],
 )
@@ -80,21 +81,17 @@ def test_a_job_leaves_only_for_a_generation_that_has_served_for_a_while():
 
 
 @pytest.mark.parametrize(
-    ("own", "theirs", "step"),
+    ("own", "ready", "wanted", "step"),
     [
-        ("sss", "ssl", Step.WAIT),
-        ("sss", "sss", Step.HAND_OVER),
-        ("ssl", "lss", Step.HAND_OVER),
-        ("sss", "ss", Step.HAND_OVER),  # the spec now asks for fewer
+        (3, 2, 3, Step.WAIT),
+        (3, 3, 3, Step.HAND_OVER),
+        (2, 2, 3, Step.HAND_OVER),
+        (3, 2, 2, Step.HAND_OVER),  # the spec now asks for fewer
     ],
 )
-def test_a_handover_loses_no_capacity(own, theirs, step):
-    def replicas(letters):
-        states = ({"s": "serving", "l": "loading"}[letter] for letter in letters)
-        return tuple(ReplicaView(replica=n, state=s, summary="") for n, s in enumerate(states, 1))
-
-    job = replace(JOB, view=seen("serving", replicas=replicas(own)).view)
-    successor = seen("serving", replicas=replicas(theirs))
+def test_a_handover_loses_no_capacity(own, ready, wanted, step):
+    job = replace(JOB, view=seen("serving", ready_replicas=own, wanted_replicas=3).view)
+    successor = seen("serving", ready_replicas=ready, wanted_replicas=wanted)
     assert steps(job, (0, successor), (60, successor))[1] is step
 
 

@@ -21,6 +21,7 @@ from trtd._survey.launch_settings import LaunchSettings
 VARIABLE = "TRTD_SUCCESSOR"  # the path of the submission that made a job
 SERVED = "served.json"
 INHERITED = "inherited.json"  # the predecessor's SERVED, as it was when this job started
+LOST = ".lost"  # the files of that revision were not found
 PROGRESS = "renewal.json"
 RETRY = ".retry"  # `trtctl retry` makes it, and the head's task removes it
 _SUBMISSION = re.compile(r"successor-(\d+)\.json")

@@ -39,7 +39,7 @@ class MeshClient(ControlClient):
             return asyncio.run(self._ask_member(context, host, request, answer, _OTHER_SECONDS))
 
     async def _best_status(self, context: zmq.asyncio.Context) -> protocol.Status:
-        """Return the first status from a member that has a head, or else any."""
+        """Return the first status from a member that has a head or a leader, or else any."""
 
         async def ask(host: str) -> protocol.Status:
             await asyncio.sleep(0 if host == self.hosts[0] else _HEAD_START)
@@ -52,7 +52,7 @@ class MeshClient(ControlClient):
                 best = await answer
             except TrtdError as error:
                 refusals.append(error)
-            if best and best.head:
+            if best and best.coordinator and not best.is_outline:
                 break
         if best is None:
             raise refusals[0]

@@ -115,7 +115,7 @@ def advance(
         if heartbeat and heartbeat != timer.last_heartbeat:
             return replace(timer, idle_for=0.0, last_heartbeat=heartbeat)
         return replace(timer, idle_for=timer.idle_for + elapsed)
-    if view.head != timer.node:
+    if timer.node not in (view.head, view.coordinator):
         return replace(timer, idle_for=0.0)
     left = timer.next_heartbeat_in - elapsed
     return replace(timer, idle_for=0.0, next_heartbeat_in=left, owes_heartbeat=left <= 0)

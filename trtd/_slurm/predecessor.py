@@ -88,6 +88,7 @@ class Predecessor:
             if not newest.source.hub_name:  # which can be downloaded again
                 snapshots.find(spec, newest)
         except TrtdError:
+            self.successor.publish(chain.LOST, b"")
             return False
         records.write(
             folders.member_state(spec, host) / records.STATE_FILE, _state(served, spec, host)

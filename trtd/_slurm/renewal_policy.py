@@ -60,9 +60,13 @@ class Job:
 
     @property
     def due_at(self) -> float:
-        """When to submit. The queue gets at most half the time limit, or jobs would only load."""
+        """When to submit. The queue gets at most half of the time that there is to serve.
+
+        Otherwise short jobs would follow each other as fast as they can load.
+        """
         queue = max(self.queue_time, _SAFETY_FACTOR * self.queued_for)
-        return self.last_start - min(queue, (self.ends_at - self.started_at) / 2)
+        to_serve = max(self.last_start - self.started_at - self.load_seconds, 0.0)
+        return self.last_start - min(queue, to_serve / 2)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -128,8 +132,8 @@ def decide(
         return replace(progress, steady=None, concerns=concerns), Step.WAIT
     generation, since = progress.steady or (-1, now)
     since = since if generation == successor.view.generation else now
-    is_reloading = has_time and job.view.revision not in (None, job.revision)
-    is_steady = now - since >= job.steady_seconds and not is_reloading
+    is_reloading = job.view.rollout or job.view.revision not in (None, job.revision)
+    is_steady = now - since >= job.steady_seconds and not (is_reloading and has_time)
     progress = replace(progress, steady=(successor.view.generation, since))
     return progress, Step.HAND_OVER if is_steady else Step.WAIT
 
@@ -200,12 +204,8 @@ def _without_successor(progress: Progress, job: Job, now: float) -> tuple[Progre
 
 def _can_take_over(own: View, successor: View) -> bool:
     """Whether it has as many replicas serving as this job has, or all of its own."""
-    serving, to_replace = (
-        len({each.replica for each in view.replicas if each.state == "serving"})
-        for view in (successor, own)
-    )
-    wanted = len({each.replica for each in successor.replicas})
-    return successor.state == "serving" and serving >= min(to_replace, wanted)
+    enough = min(own.ready_replicas, successor.wanted_replicas or 0)
+    return successor.state == "serving" and successor.ready_replicas >= enough
 
 
 def _ended(progress: Progress, job: Job, last: View, now: float) -> Progress:
@@ -250,7 +250,7 @@ def _concerns(
     progress: Progress, job: Job, successor: Successor, now: float
 ) -> tuple[Finding, ...]:
     view, remedy = successor.view, f"See `trtctl status --job {progress.successor}`."
-    if view.failures:
+    if any(each.failures for each in view.every_replica if each.state != "serving"):
         message = f"The successor, job {progress.successor}, fails to load, and tries again."
         cause = Cause.SUCCESSOR_FAILED
     elif now >= job.stops_at - (job.load_seconds if successor.inherited is None else 0):

@@ -1,7 +1,7 @@
 """Keeps a job's place in its chain: submits the successor, follows it, and hands over.
 
-Every task has a Renewer, and the head's acts. All that it knows is in the job's folder, so the next
-head goes on from there.
+Every task has a Renewer, and that of the head acts, or of the leader of replicas. All that it
+knows is in the job's folder, so the next one goes on from there.
 """
 
 import contextlib
@@ -37,7 +37,7 @@ class Renewer:
 
     def advance(self, view: View | None) -> JobEnding | None:
         """Do what is due, and return the job's ending if it should end."""
-        is_head = view is not None and view.head == self._node
+        is_head = view is not None and view.coordinator == self._node
         try:
             with contextlib.suppress(OSError, TrtdError):
                 self._watch_predecessor(asks_slurm=is_head)

@@ -182,7 +182,9 @@ def _last_that_ended(name: str) -> JobFolder | None:
 
 
 def _other_revision(folder: JobFolder | None, status: Status) -> tuple[Finding, ...]:
-    inherited = folder.read(chain.INHERITED, chain.Served) if folder else None
+    if folder is None or chain.LOST not in folder.names():
+        return ()
+    inherited = folder.read(chain.INHERITED, chain.Served)
     if not inherited or status.last_reload or status.revision in (None, inherited.revision):
         return ()
     finding = Finding(

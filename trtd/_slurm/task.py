@@ -60,7 +60,7 @@ class _Task:
         self._ending: JobEnding | None = None
         self._was_signalled = False
         self._status: Status | None = None
-        self._announced: view.Endpoints | None = None
+        self._announced: dict[int, view.Endpoints] = {}  # by replica
         self._key: bytes | None = None
         self._has_served = False
         self._daemon_pid: int | None = None
@@ -153,15 +153,20 @@ class _Task:
             if self._daemon_pid not in (None, pid):
                 log.logger.info(f"{self._node} has a new daemon. Its {LOG_FILE} says why.")
             self._daemon_pid = pid
-        if status.head != self._node or status.state in EXIT_STATUS:
+        if status.coordinator != self._node or status.state in EXIT_STATUS:
             return
         if self._stop.is_set():  # that the other nodes go is no news
             status = msgspec.structs.replace(status, findings=())
         self._narrator.tell(status, time.monotonic())
-        if status.state == "serving" and status.endpoints != self._announced:
-            at = self._announced = status.endpoints
-            first = f"{at.url} for the model {at.model_name!r}" if at.url else f"http://{at.http}"
-            log.logger.info(f"Endpoints: {', '.join([first, *at.besides_http])}")
+        for each in status.every_replica:
+            is_staying = each.state == "serving" and not each.is_retiring
+            if is_staying and each.endpoints != self._announced.get(each.replica):
+                at = self._announced[each.replica] = each.endpoints
+                first = (
+                    f"{at.url} for the model {at.model_name!r}" if at.url else f"http://{at.http}"
+                )
+                whose = f" of replica {each.replica}" if status.wanted_replicas else ""
+                log.logger.info(f"Endpoints{whose}: {', '.join([first, *at.besides_http])}")
 
     async def _watch_folder(self) -> None:
         while not self._stop.is_set():
