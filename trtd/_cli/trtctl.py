@@ -1,5 +1,8 @@
 """The `trtctl` command."""
 
+import atexit
+import gc
+
 import click
 
 from trtd._cli import (
@@ -29,6 +32,8 @@ _COMMANDS = [
     *(operate.drain, operate.resume, operate.quarantine, gateway.gateway),
     *(proxy_config.proxy_config, restart_daemons.restart_daemon),
 ]
+
+atexit.register(gc.freeze)  # or Python spends a fifth of a short command on collecting its modules
 
 
 @click.group("trtctl", cls=Group, commands=_COMMANDS, context_settings=HELP_OPTIONS)

@@ -1,7 +1,10 @@
 """The `trtd` command."""
 
+import contextlib
+import gc
 import os
 import sys
+from collections.abc import Iterator
 
 import click
 
@@ -38,14 +41,14 @@ def run(spec: str, host: str | None, log_format: str) -> None:
 
         sys.exit(supervisor.run())
 
-    import asyncio
+    with _importing():
+        import asyncio
 
-    _do_without_rich()
-    from trtd._daemon import log
-    from trtd._daemon import run as daemon
-    from trtd._daemon.supervisor import Supervisor
-    from trtd._host import pidfd
-    from trtd._spec.locate import locate
+        from trtd._daemon import log
+        from trtd._daemon import run as daemon
+        from trtd._daemon.supervisor import Supervisor
+        from trtd._host import pidfd
+        from trtd._spec.locate import locate
 
     with log.configured(as_json=log_format == "json"):
         for finding in pidfd.obstacles():
@@ -65,12 +68,13 @@ def job(spec: str) -> None:
     It is what srun starts in the script that `trtctl files serve.sbatch` prints. The exit status
     is 0 after a stop, 78 after a refusal, and 1 after a failure.
     """
-    import asyncio
+    with _importing():
+        import asyncio
 
-    from trtd._daemon import log
-    from trtd._slurm import task
-    from trtd._slurm.allocation import Allocation
-    from trtd._spec.locate import locate
+        from trtd._daemon import log
+        from trtd._slurm import task
+        from trtd._slurm.allocation import Allocation
+        from trtd._spec.locate import locate
 
     allocation = Allocation.of(os.environ)
     os.dup2(1, 2)  # the endpoint belongs in the job's output, even with sbatch --error
@@ -88,9 +92,20 @@ def identify() -> None:
     output.print_json(builds.running())
 
 
-def _do_without_rich() -> None:
-    """Keep structlog from importing rich, which costs 50 ms and 4 MB for coloured tracebacks."""
+@contextlib.contextmanager
+def _importing() -> Iterator[None]:
+    """Make the imports in the block quicker.
+
+    structlog would import rich, which costs 50 ms and 4 MB for coloured tracebacks. The collector
+    would spend as long on modules, which are never garbage.
+    """
     sys.modules["rich"] = None  # type: ignore[assignment]
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 if __name__ == "__main__":
