@@ -300,7 +300,7 @@ def _outcome(head: Head, phase: Leading, pool: Pool, config: Config) -> Outcome 
         planned = plan(pool.inventories, pool.constraints)
         is_hopeless = scheduling.is_hopeless(replace(head, plan=planned))
         return Outcome("refused", planned.findings) if is_hopeless else None
-    last = [each.incident for each in phase.copies if not each.is_retiring]
+    last = [each.incident for each in phase.copies if not (each.is_retiring or each.is_broken)]
     if (
         config.gives_up
         and last
