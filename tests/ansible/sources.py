@@ -16,6 +16,7 @@ _PYPROJECT = image.CHECKOUT / "pyproject.toml"
 _PROJECT = msgspec.toml.decode(_PYPROJECT.read_bytes())
 VERSION = _PROJECT["project"]["version"]
 RELEASE = "2b59734851671c49c219d263724ba4e0b6193755"  # the commit of 0.2.0
+_DROPPED = "sdnotify==0.3.2"
 
 
 def dependencies():
@@ -58,8 +59,8 @@ def edited_wheel(wheel, folder, edits, *, version=VERSION):
     return copy
 
 
-def released_wheel():
-    """Return the wheel of 0.2.0, built from its commit."""
+def released():
+    """Return a folder with the wheel of 0.2.0, built from its commit, and what only it needs."""
 
     def build(draft):
         archive = subprocess.run([*git, "archive", RELEASE], capture_output=True, check=True).stdout
@@ -67,12 +68,12 @@ def released_wheel():
             subprocess.run(["tar", "-xC", source], input=archive, check=True)
             command = (sys.executable, "-m", "build", "--wheel", "--no-isolation")
             subprocess.run([*command, "--outdir", draft, source], check=True, umask=0o022)
+        subprocess.run([*_PIP, "wheel", "--wheel-dir", draft, _DROPPED], check=True, umask=0o022)
 
     git = ("git", "-C", image.CHECKOUT)
     if subprocess.run([*git, "cat-file", "-e", RELEASE], check=False).returncode:
         needs.skip_outside_ci("This checkout lacks the commit of 0.2.0.")
-    [wheel] = cache.ensure(cache.entry("release", RELEASE), build).glob("*.whl")
-    return wheel
+    return cache.ensure(cache.entry("release", RELEASE, _DROPPED), build)
 
 
 def repository(folder, *, version, tag):

@@ -255,7 +255,7 @@ def test_a_wheel_that_fails_on_the_last_host_is_rolled_back_under_the_ranks(site
 def test_the_role_goes_back_to_0_2_0_and_leaves_it_with_one_load_each(site):
     generations = site.generations()
     with (
-        changed(site.variables, trtd_source=str(sources.released_wheel())),
+        changed(site.variables, trtd_source=str(sources.released())),
         changed(site.chat["spec"], drain_delay=None),  # 0.2.0 lacks that key
         changed(site.side["spec"], drain_delay=None),
     ):
@@ -316,7 +316,7 @@ def test_replicas_behind_haproxy_get_a_new_model_and_patched_hosts_with_no_faile
     for each in site.variables["trtd_deployments"][1:]:
         each["hosts"] = []
     one_rank = {"model_repository": site.side["spec"]["model_repository"]}
-    site.chat["spec"] |= one_rank | {"replicas": 2, "drain_delay": None}
+    site.chat["spec"] |= one_rank | {"replicas": 2, "min_ready_time": 0, "drain_delay": None}
     site.chat["proxy"] = {"hosts": [site.proxy.name], "http": "0.0.0.0:80", "grpc": "0.0.0.0:81"}
     site.play("rollout.yml")
     assert site.node2.run("ls", "/etc/trtd").split() == ["chat.key", "chat.toml"]

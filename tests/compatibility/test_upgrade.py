@@ -93,7 +93,7 @@ def results(report):
 
 @pytest.fixture(scope="module")
 def site(boot_for_module, layers):
-    released = image.with_wheel(sources.released_wheel(), layers[-1].with_name("released"))
+    released = image.with_wheel(sources.released(), layers[-1].with_name("released"))
     return Site(boot_for_module(3, layers=released), image.wheel_of(layers))
 
 

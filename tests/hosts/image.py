@@ -33,8 +33,8 @@ python3 -m venv /opt/trtd
 /opt/trtd/bin/pip install --no-index --no-deps /mnt/wheels/*.whl
 """
 INSTALL_TRTD = """
-wheel=$(echo /mnt/dist/*.whl)
-/opt/trtd/bin/pip install --quiet --no-index --find-links /mnt/wheels "$wheel[demo]"
+wheel=$(echo /mnt/dist/trtd-*.whl)
+/opt/trtd/bin/pip install --quiet --no-index --find-links /mnt/wheels --find-links /mnt/dist "$wheel[demo]"
 ln -s /opt/trtd/bin/trtd /opt/trtd/bin/trtctl /usr/local/bin/
 trtctl install --root /
 """
@@ -82,13 +82,13 @@ def with_trtd(scratch):
     dist, layer = scratch / "dist", scratch / "layer"
     build = (sys.executable, "-m", "build", "--wheel", "--no-isolation")
     subprocess.run([*build, "--outdir", dist, CHECKOUT], check=True)
-    return with_wheel(*dist.glob("*.whl"), layer)
+    return with_wheel(dist, layer)
 
 
-def with_wheel(wheel, layer):
-    """Install a wheel of trtd that is alone in its folder, and return all layers."""
+def with_wheel(dist, layer):
+    """Install the wheel of trtd in that folder, and return all layers."""
     below = [debian(), dependencies()]
-    _make_layer(layer, below, INSTALL_TRTD, wheels=wheels(), dist=wheel.parent)
+    _make_layer(layer, below, INSTALL_TRTD, wheels=wheels(), dist=dist)
     return [*below, layer]
 
 
