@@ -34,7 +34,7 @@ python3 -m venv /opt/trtd
 """
 INSTALL_TRTD = """
 wheel=$(echo /mnt/dist/trtd-*.whl)
-/opt/trtd/bin/pip install --quiet --no-index --find-links /mnt/wheels --find-links /mnt/dist "$wheel[demo]"
+/opt/trtd/bin/pip install --quiet --no-index -f /mnt/wheels -f /mnt/dist "$wheel[demo]"
 ln -s /opt/trtd/bin/trtd /opt/trtd/bin/trtctl /usr/local/bin/
 trtctl install --root /
 """

@@ -56,12 +56,12 @@ def restart_daemons(
     if daemon.status.coordinator is None:
         message = f"No head answers, so the members are not known. {daemon.status.summary}"
         raise refusal(Cause.HOST_ABSENT, message, "Try again once `trtctl status` shows a head.")
-    members, deadline = in_turn(_whole_status(daemon, None)), Deadline(timeout)
-    present = [member.host for member in members if member.answers]
+    status, deadline = _whole_status(daemon, None), Deadline(timeout)
+    present = [member.host for member in status.members if member.answers]
     _require_supervisors(daemon, present)
     results: list[MemberResult] = []
     failure: tuple[Finding, ...] = ()
-    for member in members:
+    for member in in_turn(status):
         result: Result = "untouched" if member.host in present else "absent"
         version = member.version
         if result == "untouched" and not failure:
@@ -74,7 +74,7 @@ def restart_daemons(
             except TrtdError as error:
                 result, failure = "failed", error.findings
         results.append(MemberResult(host=member.host, result=result, version=version))
-    absent = [member.host for member in members if member.host not in present]
+    absent = [member.host for member in status.members if not member.answers]
     return RestartReport(members=results, findings=[*failure, *_absent(absent)])
 
 

@@ -26,5 +26,5 @@ def restart_daemon(spec: daemons.Deployment, timeout: float | None, as_json: boo
     else:
         output.print_findings(report.findings, err=True)
         if untouched := [each.host for each in report.members if each.result == "untouched"]:
-            output.say(f"Not restarted: {fold(untouched)}.", err=True)
+            output.say(f"Not restarted: {fold(sorted(untouched))}.", err=True)
     sys.exit(0 if report.succeeded else 1)

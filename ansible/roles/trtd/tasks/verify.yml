@@ -8,6 +8,6 @@
 
 - name: Say which does not serve # noqa: run-once[task]
   ansible.builtin.fail:
-    msg: "A deployment needs no change, but does not serve.\n{{ _trtd_failures | trtd_failure_lines | join('\n') }}"
+    msg: "A deployment needs no change, but does not serve as described.\n{{ _trtd_failures | trtd_failure_lines | join('\n') }}"
   when: _trtd_failures | length > 0
   run_once: true
