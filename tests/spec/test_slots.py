@@ -24,12 +24,10 @@ def test_slots_clash_with_no_port_wherever_the_spec_moves_its_own(order):
     assert own.of_slot(0) == own
 
 
-def test_the_ports_are_those_of_the_manual_and_launches_on_one_host_choose_different_ones():
+def test_the_ports_are_those_of_the_manual():
     slots = [Ports.from_base().of_slot(slot) for slot in range(MAX_SLOTS)]
     assert [each.http for each in slots] == [8000, 8005, 8081, 8084, 8087, 8090, 8093, 8096]
     assert [each.master for each in slots] == list(range(8010, 8018))
-    assert len({each.for_mpirun[0] for each in slots}) == MAX_SLOTS
-    assert all(sorted(each.for_mpirun) == list(each.mpi_control) for each in slots)
 
 
 @pytest.mark.parametrize(("line", "slots"), [("", 1), ("replicas = 1", 2), ("replicas = 64", 8)])

@@ -178,7 +178,11 @@ def _service(
             "tcp-request content accept if WAIT_END",
             "http-request wait-for-body time 30s if { path_end /ModelInfer }",
         ]
-        leaving = []
+        leaving = [
+            "# A stopping Triton waits for every open connection, so each call gets its own.",
+            "http-reuse never",
+            "default-server max-reuse 0",
+        ]
     yield _text(
         f"frontend {protocol}\n",
         f"bind {bind}{h2}",

@@ -38,12 +38,16 @@ _LOG_BYTES = 256 << 10
 
 class _TestJob(MpirunJob):
     def prepare(self, secrets: Mapping[str, str]) -> None:
-        """Leave the model as many ports as the test takes, and the one that its mpirun gets."""
-        wanted = self.spec.ports
-        data_ports(wanted.mpi_data, 2 * self.placement.rank_count)
+        """Leave the model as many ports as the test takes."""
+        data_ports(self.spec.ports.mpi_data, 2 * self.placement.rank_count)
         super().prepare(secrets)
-        assert self.port
-        self.port = control_ports(range(self.port - 1, wanted.mpi_control.start, -1), 2)[0]
+
+    def port_choices(self) -> range:
+        """Leave the model the port that its mpirun would get."""
+        (first,) = control_ports(super().port_choices(), 1)
+        others = range(first - 1, self.spec.ports.mpi_control.start, -1)
+        control_ports(others, 2)
+        return others
 
 
 class _MpiContext(LaunchContext):

@@ -208,11 +208,13 @@ def _rollout(goal: Goal, phase: Leading, copies: Sequence[ObservedCopy]) -> Roll
         each.copy.is_planned and each.failure and not each.has_served for each in current
     )
     is_held = bool(phase.wait.held_by) or phase.wait.no_room is not None
+    is_after_a_failure = bool(goal.target.findings) and any(c.copy.is_planned for c in current)
+    is_restart_or_drain = any(goal.is_target(c.copy) and not goal.is_current(c) for c in copies)
     return RolloutView(
         revision=goal.target.launch_config.revision,
         updated=len({each.copy.replica for each in current if each.stage >= Stage.READY}),
         is_going_back=any(each.copy.layout.revision in goal.target.rejected for each in copies)
-        or bool(goal.target.findings and any(each.copy.is_planned for each in current)),
+        or (is_after_a_failure and not is_restart_or_drain),
         is_stuck=has_failed or (is_held and not is_moving),
     )
 

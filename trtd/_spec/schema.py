@@ -16,7 +16,6 @@ SERVER_NAMES = ("triton", "trtllm-serve", "vllm")
 # in for any that the spec has given to a port of its own. 80 is left out, as for MPI.
 _SLOT_OFFSETS = (5, 6, 7, *range(81, PORT_SPAN), 8, 9, *range(5))
 _MPI_OFFSET = 10
-_MPIRUN_PORTS_PER_SLOT = 3
 
 ProbeValue = bool | int | float | str
 
@@ -88,16 +87,6 @@ class Ports:
     def master(self) -> int:
         """The head's port at which vLLM's hosts meet. It is in a range that only MPI would use."""
         return self.mpi_control[self.slot]
-
-    @property
-    def for_mpirun(self) -> list[int]:
-        """The ports that mpirun may listen on, best first.
-
-        It counts down, since MPI's daemons count up. Each slot starts at a port of its own, so that
-        two launches on one host at the same moment do not choose the same one.
-        """
-        downwards, start = list(reversed(self.mpi_control)), self.slot * _MPIRUN_PORTS_PER_SLOT
-        return downwards[start:] + downwards[:start]
 
 
 @dataclass(frozen=True, kw_only=True)

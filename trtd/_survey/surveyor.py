@@ -1,7 +1,7 @@
 """Takes this host's inventory, each part in a thread of its own and with a deadline."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import TypeVar
@@ -136,9 +136,9 @@ class Surveyor:
         findings = list(conditions)
         model_faults: list[Finding] = []
 
-        async def attempt(part: Awaitable[T], findings: list[Finding] = findings) -> T | None:
+        async def attempt(part: RepeatedCall[T], findings: list[Finding] = findings) -> T | None:
             try:
-                return await part
+                return await part.run()
             except TrtdError as error:
                 findings.extend(error.findings)
                 if not isinstance(error, ConditionError):
@@ -148,20 +148,20 @@ class Surveyor:
             return None
 
         snapshot, found, secrets, obstacles, interface, devices = await asyncio.gather(
-            attempt(self._model.run(), model_faults),
-            attempt(self._programs.run()),
-            attempt(self._secrets.run()),
-            attempt(self._ports.run()),
-            attempt(self._interface.run()),
-            attempt(self._gpus.run()),
+            attempt(self._model, model_faults),
+            attempt(self._programs),
+            attempt(self._secrets),
+            attempt(self._ports),
+            attempt(self._interface),
+            attempt(self._gpus),
         )
         findings += model_faults
         spec = self._spec
         model, needs = (snapshot.model, snapshot.needs) if snapshot else (None, Needs())
         self._known = replace(self._known, model=model, needs=needs, secrets=secrets or {})
-        runtime = await attempt(self._runtime_env.run()) or runtime_env.RuntimeEnv()
+        runtime = await attempt(self._runtime_env) or runtime_env.RuntimeEnv()
         in_domain = devices is not None and any(gpu.nvlink_domain for gpu in devices.gpus)
-        channel = await attempt(self._imex.run()) if in_domain else None
+        channel = await attempt(self._imex) if in_domain else None
         # The parts finish in any order, and an inventory must not change with it.
         findings.sort(key=lambda finding: finding.cause)
         releases = msgspec.structs.replace(

@@ -5,12 +5,13 @@ import itertools
 import os
 import shlex
 import sys
-from collections.abc import Mapping, Sequence
+import weakref
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from trtd._causes import Cause
 from trtd._findings import ConditionError, Finding
-from trtd._host import network, ports, programs
+from trtd._host import locks, network, ports, programs
 from trtd._launchers.interface import Launcher, LauncherJob, LauncherProgram
 from trtd._launchers.mpirun import command, installation, launch_agent, site_settings
 from trtd._launchers.mpirun.site_settings import NO_SETTINGS, SiteSettings
@@ -96,8 +97,26 @@ class MpirunJob(LauncherJob):
         ranks = layout.shape.world_size if shared else self.placement.rank_count
         data_ports(wanted.mpi_data, ranks)
         processes = len(layout.placements) + 1 if shared else 1
-        # Each may want one more, for IPv6.
-        self.port = control_ports(wanted.for_mpirun, 2 * processes)[0]
+        control_ports(wanted.mpi_control, 2 * processes)  # each may want one more, for IPv6
+        choices = self.port_choices()
+        if self.host == layout.head:
+            self.port = self._reserve(choices)
+
+    def port_choices(self) -> range:
+        """Return the ports for mpirun, best first. MPI's daemons begin at the other end."""
+        return self.spec.ports.mpi_control[::-1]
+
+    def _reserve(self, span: range) -> int | None:
+        """Return a free port, and keep other launches off it for as long as this job exists.
+
+        Replicas launch at the same moment, and each chooses before its mpirun listens.
+        """
+        free = list(filter(ports.is_unused, span))
+        for port in free:
+            if lock := locks.acquire(f"mpirun's port {port}"):
+                weakref.finalize(self, lock.close)
+                return port
+        return free[0] if free else None
 
     def write_files(self) -> None:
         agent = shlex.join([sys.executable, "-IS", launch_agent.__file__, str(self.scratch.socket)])
@@ -110,7 +129,7 @@ class MpirunJob(LauncherJob):
     def head_command(self) -> tuple[str, ...]:
         return command.command(
             self.layout,
-            self.port or self.spec.ports.for_mpirun[0],
+            self.port or self.spec.ports.mpi_control[-1],
             self.scratch,
             mpirun=self.program.path,
             major=self.program.major,
@@ -158,7 +177,7 @@ class MpirunJob(LauncherJob):
         return {name: inherited.get(name) for name in _RESTORED}
 
 
-def control_ports(span: Sequence[int], needed: int) -> list[int]:
+def control_ports(span: range, needed: int) -> list[int]:
     return _free_ports(span, needed, "mpirun and its daemons")
 
 
@@ -166,7 +185,7 @@ def data_ports(span: range, needed: int) -> list[int]:
     return _free_ports(span, needed, "MPI between ranks")
 
 
-def _free_ports(span: Sequence[int], needed: int, purpose: str) -> list[int]:
+def _free_ports(span: range, needed: int, purpose: str) -> list[int]:
     """Return the first free ports. Open MPI cannot take one where a closed connection lingers."""
     free = list(itertools.islice(filter(ports.is_unused, span), needed))
     if len(free) < needed:

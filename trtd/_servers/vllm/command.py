@@ -11,7 +11,7 @@ from trtd._servers.interface import RankCommand
 from trtd._servers.vllm import settings
 from trtd._spec import hostlist
 from trtd._spec.addresses import listen_address
-from trtd._spec.schema import Spec
+from trtd._spec.schema import MAX_SLOTS, Spec
 
 # Without a timeout, SIGTERM drops the requests in flight. The head keeps the real deadline, so that
 # a reload can change it. vLLM hands this one to poll(), which cannot wait for 25 days.
@@ -73,7 +73,19 @@ def _gang_flags(spec: Spec, layout: Layout, host: str) -> Iterator[str]:
         yield f"--nnodes={len(layout.hosts)}"
         yield f"--node-rank={layout.hosts.index(host)}"
         yield f"--master-addr={hostlist.without_localhost(layout.head)}"
-        yield f"--master-port={spec.ports.master}"
+        yield f"--master-port={master_port(spec, layout.head)}"
+
+
+def master_port(spec: Spec, head: str) -> int:
+    """Return the port at which the hosts meet, which vLLM binds on every address.
+
+    So the heads of replicas on loopback, which share a machine, each take another of MPI's ports.
+    """
+    if spec.copy is None or not hostlist.is_loopback(head):
+        return spec.ports.master
+    span = range(spec.ports.mpi_control.start, spec.ports.mpi_data.stop)
+    number = int(hostlist.without_localhost(head).rpartition(".")[2])
+    return span[(number * MAX_SLOTS + spec.ports.slot) % len(span)]
 
 
 def _head_flags(spec: Spec, host: str) -> tuple[str, ...]:
