@@ -5,7 +5,7 @@ RUN := "$(VENV)/bin/python" -m
 .NOTPARALLEL:
 
 help:
-	@echo 'make demo      serve a real model from three ranks on this machine'
+	@echo 'make demo      serve a real model on this machine, kill a rank, and roll an update'
 	@echo 'make test      run the tests; hosts need root, and other Pythons micromamba'
 	@echo 'make test-vllm VLLM=PROGRAM  put a real vLLM through faults; needs root'
 	@echo 'make quick     run the tests that need no server and no download'
@@ -20,7 +20,8 @@ help:
 
 demo: demo-tools
 	@scripts/install-system mpirun
-	"$(VENV)/bin/trtctl" demo --tour
+	@scripts/install-system haproxy || echo 'The demo goes on without HAProxy.'
+	"$(VENV)/bin/trtctl" demo --tour --replicas 2
 
 test: host-tools
 	$(RUN) tests.lanes

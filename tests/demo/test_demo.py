@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import signal
 import subprocess
 import tempfile
@@ -62,15 +63,17 @@ def alive(processes):
 
 
 @pytest.mark.hub
-def test_the_tour_answers_with_smollm2_before_and_after_a_killed_rank(env):
-    done = trtctl(env, "demo", "--tour")
+def test_the_tour_of_smollm2_recovers_from_a_killed_rank_and_rolls_an_update(env):
+    done = trtctl(env, "demo", "--tour", "--replicas", "2")  # as `make demo` does
     assert done.returncode == 0, done
     before, after = done.stdout.split("Killing rank 2")
-    assert "TP 3: 3 ranks on 3 hosts" in before
+    assert "TP 3: 2 replicas of 3 ranks on 3 hosts" in before
     assert "The capital of France is Paris" in before
     assert "[rank-killed]" in after
     assert "The capital of France is Paris" in after
-    assert "To keep a cluster up" in after
+    assert "through HAProxy" in after
+    assert "1 of 2 done" in after
+    assert re.search(r"counted 0 failed requests during the update, out of \d\d+\.\n$", after)
 
 
 def test_without_the_hub_the_tour_says_so_and_uses_the_tiny_weights(env, tmp_path):
