@@ -79,13 +79,13 @@ def test_a_fault_is_told_by_replica(deploy):
     for host in deployment.hosts:
         metric(deployment, host, "trtd_restarts_total", "rank-killed", value=2)
         seen = metrics(deployment, host)
-        assert seen["trtd_replica_restarts_total", "2", "rank-killed"] == 1
-        assert seen["trtd_replica_restarts_total", "2", "host-lost"] == 0
+        assert seen["trtd_replica_restarts_total", "rank-killed", "2"] == 1
+        assert seen["trtd_replica_restarts_total", "host-lost", "2"] == 0
         assert seen["trtd_replicas_wanted",] == 2
         assert seen["trtd_ready",] == (host in column(status, "head"))
         assert seen["trtd_leader",] == (host == status["leader"])
     second = status["replicas"][1]
-    assert metrics(deployment, second["head"])["trtd_replica_recovery_seconds", "2", "load"] > 0
+    assert metrics(deployment, second["head"])["trtd_replica_recovery_seconds", "load", "2"] > 0
     log = deployment.log(second["head"])
     assert "Replica 2: Serving generation 1" in log
     assert f"Replica 2: Serving generation {second['generation']}" in log

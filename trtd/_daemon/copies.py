@@ -4,7 +4,6 @@ import time
 from dataclasses import replace
 
 import msgspec
-import structlog
 
 from trtd._aio import Tasks
 from trtd._core import actions, copy_node, events
@@ -45,7 +44,6 @@ class Copies:
 
     async def _run(self, copy: Copy, started: "CopyShell", tasks: Tasks) -> None:
         shell = self._shell
-        structlog.contextvars.bind_contextvars(replica=copy.replica)
         try:
             await started.resume()
             started.start()

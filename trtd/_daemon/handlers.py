@@ -193,7 +193,9 @@ class RequestHandlers:
             if isinstance(request, protocol.GetProbe):
                 return context.launch_inputs.model.probe
             if context.generation.number == request.generation and launch.kill(request.rank):
-                log.logger.info(f"An operator has had rank {request.rank} killed, as a test.")
+                log.say(
+                    f"An operator has had rank {request.rank} killed, as a test.", request.replica
+                )
                 return None
         remedy = "See the ranks with `trtctl status`."
         raise refusal(Cause.NOT_LAUNCHED, "No such rank runs there.", remedy, self._shell.host)

@@ -50,8 +50,17 @@ def configured(*, as_json: bool) -> Iterator[None]:
             writer.join(_FLUSH_SECONDS)
 
 
-def finding(found: Finding) -> None:
-    logger.log(_LEVELS[found.severity], str(found), cause=found.cause, remedy=found.remedy)
+def finding(found: Finding, replica: int | None = None) -> None:
+    level = _LEVELS[found.severity]
+    say(str(found), replica, level=level, cause=found.cause, remedy=found.remedy)
+
+
+def say(text: str, replica: int | None, *, level: int = logging.INFO, **facts: object) -> None:
+    """Log a line, which names the replica that it concerns if there is one."""
+    if replica is None:
+        logger.log(level, text, **facts)
+    else:
+        logger.log(level, f"Replica {replica}: {text}", replica=replica, **facts)
 
 
 def internal_error(error: BaseException) -> Finding:
@@ -102,12 +111,7 @@ class CopyNarrator:
             # Without a head, a copy only says that it waits for one.
             if view.head and view.summary != self._summaries.get(copy.id):
                 self._summaries[copy.id] = view.summary
-                facts = {
-                    "replica": copy.replica,
-                    "state": view.state,
-                    "generation": view.generation,
-                }
-                logger.info(f"Replica {copy.replica}: {view.summary}", **facts)
+                say(view.summary, copy.replica, state=view.state, generation=view.generation)
         for ended in self._summaries.keys() - {copy.id for copy in copies}:
             del self._summaries[ended]
 

@@ -357,7 +357,7 @@ class Shell:
             self.warn("overlay", *(each for each in found if each.severity != "note"))
             for each in found:
                 if each.severity == "note":  # nothing needs doing, so it stays out of the status
-                    log.finding(each)
+                    log.finding(each, self.spec.copy.replica if self.spec.copy else None)
 
     async def _attach(self, grant: Grant) -> events.Faulted | None:
         """Take over the ranks from their keeper. If they have gone unasked, return why."""
