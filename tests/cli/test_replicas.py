@@ -60,7 +60,7 @@ def test_of_64_replicas_those_that_are_alike_share_a_row(monkeypatch):
     status = status_of(*entries, rollout=RolloutView(revision="new", updated=19))
     lines = text_of(status)
     rows = [" ".join(line.split()) for line in lines]
-    assert "1-19 serving new up to 19 gpu[001-038] - new" in rows
+    assert "1-19 serving new up to 19 gpu[001-038] - up to date" in rows
     assert "20-39,41-64 serving old up to 64 gpu[039-078,081-128] - to be replaced" in rows
     assert "40 backoff 0123456789 40 gpu[079-080] gpu079:8000 3 failures in a row" in rows
     assert any(line.startswith("Replica 40: Backing off. The next launch is at") for line in lines)

@@ -125,7 +125,7 @@ def test_the_commands_follow_a_rollout_to_its_end(deploy, tiny, spares):
     second = deployment.status()
     assert [deployment.ask(each) for each in second["replicas"]] == [versions.new_answer] * 2
 
-    assert "1 of 2 done" in deployment.trtctl("restart")
+    assert "Replacing the replicas: 1 of 2 done" in deployment.trtctl("restart")
     third = deployment.status()
     assert (third["rollout"], column(third, "state")) == (None, ["serving"] * 2)
     assert min(column(third, "generation")) > max(column(second, "generation"))
@@ -138,7 +138,11 @@ def test_the_commands_follow_a_rollout_to_its_end(deploy, tiny, spares):
     assert "no good" in deployment.trtctl("incidents", "show")
     metric(deployment, deployment.hosts[-1], "trtd_rolled_back", value=1)
 
-    deployment.trtctl("rollback")
+    assert "Going back" not in deployment.trtctl("restart")
+
+    assert f"Going back to revision {first['revision']}: 1 of 2 done" in deployment.trtctl(
+        "rollback"
+    )
     assert column(deployment.status(), "revision") == column(first, "revision")
     metric(deployment, deployment.hosts[-1], "trtd_rollout_state", "none", value=1)
 

@@ -15,7 +15,6 @@ from trtd._core.reload import outcome
 from trtd._core.reload.messages import Decision
 from trtd._core.targets import Target
 from trtd._daemon import protocol
-from trtd._daemon.protocol import Status
 from trtd._findings import Finding, TrtdError, by_importance, errors, refusal
 
 T = TypeVar("T")
@@ -57,7 +56,7 @@ class ReloadFollower:
 
     def run(self, *, rollback: bool = False) -> ReloadReport:
         decided = self._check(protocol.StartRollback if rollback else protocol.StartReload)
-        if decided.result == "applied" and self._daemon.status.wanted_replicas:
+        if decided.result == "applied":
             return self._follow_count(decided)
         if decided.result != "switching":
             return ReloadReport(decided.result, decided.findings)
@@ -89,9 +88,7 @@ class ReloadFollower:
     def _follow_count(self, decided: Decision) -> ReloadReport:
         """Wait for the replicas that the reload adds or retires, if it has changed their count."""
         before = self._daemon.status
-        wanted = self._until(
-            lambda: self._client.ask(protocol.GetStatus(), Status, self._head)
-        ).wanted_replicas
+        wanted = self._count()
         if wanted is None or wanted == before.wanted_replicas:
             return ReloadReport("applied", decided.findings)
         left = self._timeout and max(self._timeout - (time.monotonic() - self._started), 0)
@@ -103,6 +100,13 @@ class ReloadFollower:
         short = [f for f in result.statuses[0].findings if f.cause == Cause.TOO_FEW_REPLICAS]
         self._on_warnings(short)
         return ReloadReport("applied", by_importance([*short, *decided.findings]))
+
+    def _count(self) -> int | None:
+        """Return the `replicas` in force. None too if the reload has ended this host's daemon."""
+        try:
+            return self._client.await_daemon().wanted_replicas
+        except TrtdError:
+            return None
 
     def _decision(self, start: type[protocol.StartReload]) -> Decision:
         poll = protocol.GetReload(secrets.token_hex(8))

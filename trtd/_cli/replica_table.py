@@ -29,7 +29,8 @@ def lines(view: View, *, every: bool) -> list[str]:
     others = [each for each in view.replicas if each.state != "serving" and each.head]
     others.sort(key=lambda each: -each.failures)
     told = [_sentence(each) for each in others[: _FEW if is_short else None]]
-    if len(rows) < len(view.replicas) or len(told) < len(others):
+    told = [sentence for sentence in told if sentence not in view.summary]
+    if is_short and (len(rows) < len(view.replicas) or len(others) > _FEW):
         told.append("`trtctl status --all` shows each replica by itself.")
     return [*shown, *([""] if told else []), *told]
 
@@ -57,7 +58,9 @@ def _note(view: View, each: ReplicaView) -> str:
         return f"{count(each.failures, 'failure')} in a row"
     if not each.is_updated:
         return "to be replaced"
-    return "new" if view.rollout else ""
+    if view.rollout is None:
+        return ""
+    return "up to date" if each.state == "serving" else "new"
 
 
 def _sentence(each: ReplicaView) -> str:

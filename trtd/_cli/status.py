@@ -16,6 +16,7 @@ from trtd._spec.hostlist import fold
 from trtd._words import generation_name, local_time, one_line, spans
 
 _WATCH_SECONDS = 0.25
+_PLACES = {"head": 0, "worker": 1}  # in the table of hosts, before all other roles
 _COLOURS = {"serving": "green", "refused": "red", "failed": "red", "stopped": "red"}
 
 
@@ -173,7 +174,7 @@ def _job_facts(job: JobView) -> dict[str, str]:
 
 
 def _rows(status: Status) -> list[list[str]]:
-    """Return one row for each set of hosts that are alike, the head first."""
+    """Return one row for each set of hosts that are alike."""
     numbers: dict[str, set[int]] = {}  # of each host's ranks, or of its replicas
     for each in status.every_replica:
         for rank in each.ranks:
@@ -184,7 +185,9 @@ def _rows(status: Status) -> list[list[str]]:
         alike = (member.role, _gpus(member), member.gpu_name, member.version or "")
         groups.setdefault(alike, []).append(member.host)
     rows = []
-    for (role, *others), hosts in sorted(groups.items(), key=lambda each: each[0][0] != "head"):
+    for (role, *others), hosts in sorted(
+        groups.items(), key=lambda each: _PLACES.get(each[0][0], 2)
+    ):
         own = sorted({number for host in hosts for number in numbers.get(host, ())})
         has = spans(own) if status.wanted_replicas else output.numbered("rank", own)
         rows.append([fold(hosts), role, has, *others])

@@ -133,16 +133,17 @@ def origin(source: ModelSource) -> str:
 def describe_alone(member: Member, config: Config) -> View:
     """Return what a member knows of the deployment when it has no view from a head."""
     persistent, outcome = member.persistent, member.outcome
+    decider = "leader" if config.replicas else "head"
     if outcome:
         summary = outcome_sentence(outcome) if outcome.findings else "Stopping."
     elif member.followed is None and member.silent_head and not member.silent_head.overdue:
         summary = _awaiting(member.silent_head.generation, config)
     elif member.followed is None:
-        summary = "Waiting to hear from a head."
+        summary = f"Waiting to hear from a {decider}."
     elif member.followed.host == config.host:
         summary = "Looking for the other hosts." if config.hosts[1:] else "Surveying this host."
     else:
-        summary = f"Waiting to hear from the head, {member.followed.host}."
+        summary = f"Waiting to hear from the {decider}, {member.followed.host}."
     role: Role = "drained" if persistent.drained else "waiting"
     own = MemberView(
         host=config.host,

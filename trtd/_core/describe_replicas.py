@@ -15,6 +15,7 @@ from trtd._core.persistent_state import PersistentState
 from trtd._core.replicas import rollout
 from trtd._core.replicas.copies import ObservedCopy, Stage
 from trtd._core.replicas.rollout import Goal
+from trtd._core.targets import Target
 from trtd._core.view import (
     Endpoints,
     LiveState,
@@ -208,15 +209,23 @@ def _rollout(goal: Goal, phase: Leading, copies: Sequence[ObservedCopy]) -> Roll
         each.copy.is_planned and each.failure and not each.has_served for each in current
     )
     is_held = bool(phase.wait.held_by) or phase.wait.no_room is not None
-    is_after_a_failure = bool(goal.target.findings) and any(c.copy.is_planned for c in current)
-    is_restart_or_drain = any(goal.is_target(c.copy) and not goal.is_current(c) for c in copies)
     return RolloutView(
         revision=goal.target.launch_config.revision,
         updated=len({each.copy.replica for each in current if each.stage >= Stage.READY}),
-        is_going_back=any(each.copy.layout.revision in goal.target.rejected for each in copies)
-        or (is_after_a_failure and not is_restart_or_drain),
+        is_going_back=_is_going_back(goal, goal.target, copies),
         is_stuck=has_failed or (is_held and not is_moving),
     )
+
+
+def _is_going_back(goal: Goal, target: Target, copies: Sequence[ObservedCopy]) -> bool:
+    """Whether the rollout leaves a revision that was given up, and is no later restart or drain."""
+    if not (target.rejected or target.findings):
+        return False
+    if target.on_trial or not all(goal.is_target(each.copy) for each in copies):
+        return True
+    # The copy that failed has gone, and the very next one is loading in its place.
+    loading = (each.copy for each in copies if each.copy.is_planned and not each.has_served)
+    return all(map(goal.is_current, copies)) and any(c.after == target.after for c in loading)
 
 
 def _of_copies(copies: Sequence[ObservedCopy]) -> Iterator[Finding]:
@@ -290,10 +299,14 @@ def _sentence(
         else "No replica serves."
     ]
     if progress:
-        doing = "Going back to" if progress.is_going_back else "Rolling out"
+        doing = "Replacing the replicas"
+        if progress.is_going_back:
+            doing = f"Going back to revision {progress.revision}"
+        elif goal.is_on_trial:
+            doing = f"Rolling out revision {progress.revision}"
         stuck = ", and stuck" if progress.is_stuck else ""
         done = f"{progress.updated} of {goal.replicas} done{stuck}"
-        parts.append(f"{doing} revision {progress.revision}: {done}.")
+        parts.append(f"{doing}: {done}.")
     other = next((each for each in replicas if each.state != "serving"), None) if ready else first
     if other and other.head:
         parts.append(f"Replica {other.replica}: {other.summary}")

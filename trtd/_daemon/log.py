@@ -84,10 +84,11 @@ class Narrator:
     """Logs each new summary of the status, and each new finding."""
 
     def __init__(self) -> None:
-        self._summary = ""
+        self._news: object = None
         self._said: dict[Finding, float] = {}
 
-    def tell(self, view: View, now: float) -> None:
+    def tell(self, view: View, now: float, *, is_brief: bool = False) -> None:
+        """With `is_brief`, a summary is new only if it counts other replicas or another rollout."""
         for found in view.findings:
             # That a host is absent is in the summary while it matters.
             repeats_summary = found.cause == Cause.HOST_ABSENT and view.state == "waiting"
@@ -95,8 +96,11 @@ class Narrator:
                 finding(found)
         recent = {each: at for each, at in self._said.items() if now - at < _FORGET_AFTER}
         self._said = recent | dict.fromkeys(view.findings, now)
-        if view.summary != self._summary:
-            self._summary = view.summary
+        news = (
+            (view.ready_replicas, view.wanted_replicas, view.rollout) if is_brief else view.summary
+        )
+        if news != self._news:
+            self._news = news
             logger.info(view.summary, state=view.state, generation=view.generation)
 
 

@@ -219,7 +219,9 @@ class _Daemon:
             self._tidied = view.generation
             asyncio.get_running_loop().call_later(_TIDY_DELAY, heap.give_back)
         self._told, self._summary = view, view.summary
-        self._narrator.tell(view, time.monotonic())
+        # Each step of a replica is in the logs of its own hosts and of the leader.
+        is_led = self._shell is not None and view.leader not in (None, self._shell.host)
+        self._narrator.tell(view, time.monotonic(), is_brief=is_led and view.state == "serving")
 
     def _tell_of_copies(self, shell: Shell) -> None:
         copies = shell.copies.values()
