@@ -26,6 +26,7 @@ class Host:
         self._settings = HostSettings(declared_gpus=(f"GPU-{name}-0", f"GPU-{name}-1"))
         self.spec = self.launch_spec = spec([self.host], settings=self._settings)
         self.node = SimpleNamespace(member=SimpleNamespace(grant=None))
+        self.copies = {}
         layout = planned(self.look()).layout
         self.lock = gpus.lock_name(self.host, self._settings, layout.placements[0].gpus[0])
         self._order = Order(generation=Generation(0, self.host, 1), layout=layout, nccl=True)
