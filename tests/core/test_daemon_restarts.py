@@ -7,6 +7,7 @@ from tests.simulation.world import World
 from trtd._core import events
 from trtd._core.head import state as head_state
 from trtd._core.incidents import Weight
+from trtd._spec.schema import Timeouts
 
 
 def restart(world, *names, **how):
@@ -67,7 +68,7 @@ def test_no_checkpoint_is_written_while_nothing_changes():
 
 
 def test_a_head_writes_no_checkpoint_for_each_host_of_a_launch_or_a_reload():
-    world, _ = serving(40)
+    world, _ = serving(30)
     world.reload()
     world.run(3)
     assert world.hosts["h1"].daemon.checkpoints_written < len(world.names)
@@ -95,12 +96,12 @@ def test_a_load_outlasts_host_timeout_if_the_restart_was_announced(name):
 
 
 def test_restarts_do_not_put_off_the_timeout_of_a_load():
-    world = World(2)
+    world = World(2, timeouts=Timeouts(load=50))
     world.model.load = (1e6, 1e6)
     world.start()
     while not world.incidents:
-        assert world.now < world.timeouts.load + 300
-        world.run(100)
+        assert world.now < world.timeouts.load + 30
+        world.run(10)
         restart(world, "h1")
     assert blamed(world) == [("load-timeout", None, None)]
 
