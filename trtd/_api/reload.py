@@ -52,7 +52,7 @@ class ReloadFollower:
         self._on_step = say
         self._on_warnings = warn
         self._started = time.monotonic()
-        self._said = daemon.status.summary
+        self._said = self._first_summary = daemon.status.summary
 
     def run(self, *, rollback: bool = False) -> ReloadReport:
         decided = self._check(protocol.StartRollback if rollback else protocol.StartReload)
@@ -139,7 +139,7 @@ class ReloadFollower:
                 raise
             record = self._judge_here()
         status = self._client.status()
-        if record or status.state != "serving" or status.rollout:
+        if record or status.summary != self._first_summary:
             self._say(status.summary)
         return record
 

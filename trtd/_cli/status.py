@@ -103,7 +103,7 @@ def lines(status: Status, *, every: bool = False) -> list[str]:
         shown += ["", *replica_table.lines(status, every=every)]
     if status.coordinator:
         has = "REPLICAS" if status.wanted_replicas else "RANKS"
-        columns = ("HOSTS", "ROLE", has, "GPUS", "GPU TYPE", "TRTD")
+        columns = ("HOSTS", "ROLE", has, "GPUS", "GPU TYPE", "TRTD", "WARM")
         shown += ["", *output.table(columns, _rows(status))]
     findings = [finding for finding in status.findings if finding.message != status.summary]
     if findings:
@@ -182,7 +182,9 @@ def _rows(status: Status) -> list[list[str]]:
             numbers.setdefault(rank.host, set()).add(number)
     groups: dict[tuple[str, ...], list[str]] = {}
     for member in status.members:
-        alike = (member.role, _gpus(member), member.gpu_name, member.version or "")
+        is_shown = member.role == "spare" and member.warm_percent is not None
+        warm = f"{member.warm_percent}%" if is_shown else ""
+        alike = (member.role, _gpus(member), member.gpu_name, member.version or "", warm)
         groups.setdefault(alike, []).append(member.host)
     rows = []
     for (role, *others), hosts in sorted(

@@ -7,7 +7,7 @@ import msgspec
 from trtd._causes import Cause
 from trtd._core import incidents, suspects
 from trtd._core.config import Config
-from trtd._core.head import gangs, scheduling, spares
+from trtd._core.head import gangs, scheduling, spares, trial
 from trtd._core.head import state as head_state
 from trtd._core.head.state import Gathering, Head, avoided, grant_statuses
 from trtd._core.incidents import Incident
@@ -268,6 +268,7 @@ def member_view(
         pid=report.pid,
         supervisor_pid=report.supervisor_pid,
         version=_version(report),
+        warm_percent=report.read_ahead.percent if report.read_ahead else None,
         offered_gpus=tuple(gpu.index for gpu in offered),
         taken_gpus=tuple(gpu.index for gpu in taken),
         gpu_name=", ".join(dict.fromkeys(gpu.name for gpu in offered)),
@@ -297,7 +298,11 @@ def _progress(
     if isinstance(phase, head_state.Claiming):
         return "loading", f"Preparing {generation}: {ranks}."
     if head.ready:
-        return "serving", f"Serving {generation} at {config.endpoints.http}: {ranks}."
+        serving = f"Serving {generation} at {config.endpoints.http}: {ranks}."
+        is_outdated = trial.is_outdated(head, gang)
+        if is_outdated and (reading := head.membership.reading_ahead(layout.hosts, now)):
+            serving += f" Waiting for {fold(reading)} to read the new revision ahead."
+        return "serving", serving
     if isinstance(phase, head_state.Serving):
         awaited = f"{silent}, which has fallen silent" if silent else "a token"
         return "stalled", f"No token comes from {generation}: waiting for {awaited}."

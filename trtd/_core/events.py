@@ -13,6 +13,7 @@ from trtd._core.view import Endpoints
 from trtd._findings import Finding
 from trtd._planning.inventory import Gpu, Inventory
 from trtd._planning.names import Generation
+from trtd._planning.read_ahead import ReadAhead
 from trtd._spec.schema import Restarts, Timeouts
 
 
@@ -98,6 +99,13 @@ class Warned:
     """All that is now wrong on this host and stops nothing."""
 
     warnings: tuple[Finding, ...]
+
+
+@dataclass(frozen=True)
+class ReadAheadChanged:
+    """This host has read more of the target's files ahead. With None, it reads none."""
+
+    state: ReadAhead | None
 
 
 @dataclass(frozen=True)
@@ -264,7 +272,14 @@ class TrialFollowed:
 
 
 HostEvent = (
-    StopAsked | HostDrainAsked | SurveyAsked | Surveyed | GpuFailed | QuarantineCleared | Warned
+    StopAsked
+    | HostDrainAsked
+    | SurveyAsked
+    | Surveyed
+    | GpuFailed
+    | QuarantineCleared
+    | Warned
+    | ReadAheadChanged
 )
 HeadEvent = (
     RestartAsked

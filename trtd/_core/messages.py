@@ -20,6 +20,7 @@ from trtd._findings import Finding
 from trtd._planning.inventory import Inventory
 from trtd._planning.layout import Layout
 from trtd._planning.names import Generation
+from trtd._planning.read_ahead import ReadAhead
 
 # What a head has a host do with its ranks. "examine" is to save their stacks.
 Step = Literal["claim", "launch", "serve", "examine", "drain"]
@@ -129,6 +130,7 @@ class MemberReport(msgspec.Struct, frozen=True, kw_only=True, tag="report"):
     drained: bool = False
     quarantine: tuple[Quarantined, ...] = ()
     warnings: tuple[Finding, ...] = ()
+    read_ahead: ReadAhead | None = None  # None if this host reads nothing ahead
     fault: Fault | None = None  # the weightiest on this host. It outlasts the grant
     view_id: int = 0
     incident_version: IncidentVersion = field(default=IncidentVersion(), name="mark")

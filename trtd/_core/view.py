@@ -65,6 +65,7 @@ class MemberView(msgspec.Struct, frozen=True, kw_only=True):
     offered_gpus: tuple[int, ...] = ()  # indices of all usable GPUs, including those in use
     taken_gpus: tuple[int, ...] = ()  # indices of those that other deployments hold
     gpu_name: str = ""
+    warm_percent: int | None = None  # of the target's files, read ahead. None if it reads none
     quarantine: tuple[Quarantined, ...] = ()
 
     @property

@@ -25,6 +25,7 @@ from trtd._daemon.copies import Copies
 from trtd._daemon.handlers import RequestHandlers
 from trtd._daemon.http import HealthServer, verdicts
 from trtd._daemon.metrics import Metrics
+from trtd._daemon.read_ahead import ReadAheader
 from trtd._daemon.shell import Shell
 from trtd._daemon.store import Store
 from trtd._daemon.supervisor import Supervisor, Verdicts
@@ -187,6 +188,7 @@ class _Daemon:
             tasks.supervise(lambda: installation_watch.watch(Path(program), shell.warn))
         shell.observers += [
             metrics.observe,
+            ReadAheader(shell, tasks).observe,
             self._pass_on_verdicts,
             lambda: self._tell_of_copies(shell),
             lambda: self._tell(shell.view()),

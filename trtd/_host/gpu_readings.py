@@ -126,6 +126,7 @@ def _read(index: int, handle: object) -> GpuReading:
         cpu_mask=_optional(_cpu_mask, "0", handle, uuid),
         capability=".".join(map(str, capability)),
         exclusive=mode == pynvml.NVML_COMPUTEMODE_EXCLUSIVE_PROCESS,
+        shares_memory=_is_numa_node(handle) or _has_no_memory(handle),
         nvlink_domain=domain,
     )
     processes: list[Any] = _optional(pynvml.nvmlDeviceGetComputeRunningProcesses, [], handle)
@@ -153,6 +154,14 @@ def _memory(handle: object) -> int:
         return int(pynvml.nvmlDeviceGetMemoryInfo(handle).total)
     except (pynvml.NVMLError_NotSupported, pynvml.NVMLError_NoPermission):
         return 0  # it shares the host's memory, or is split by MIG
+
+
+def _has_no_memory(handle: object) -> bool:
+    try:
+        pynvml.nvmlDeviceGetMemoryInfo(handle)
+    except pynvml.NVMLError as error:
+        return isinstance(error, pynvml.NVMLError_NotSupported)
+    return False
 
 
 def _used(handle: object, computing: list[Any]) -> int:

@@ -27,6 +27,7 @@ class Gpu(msgspec.Struct, frozen=True, kw_only=True):
     held: int = 0  # bytes that other processes hold, if that is enough to wait for
     holders: tuple[str, ...] = ()
     exclusive: bool = False  # only one process may use it: Exclusive Process, with no MPS
+    shares_memory: bool = False  # with its host, as on GH200, GB200 and GB10
     nvlink_domain: str = ""  # its cluster's UUID and its clique's id, if NVLink may span hosts
 
 

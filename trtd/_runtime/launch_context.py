@@ -115,7 +115,9 @@ class LaunchContext:
         """Return the commands of this host's ranks. It blocks, to read the site's files."""
         inputs = self.launch_inputs
         site_variables = site_files.with_nccl_files(self.environment, self.spec.folder).keys()
-        return rank_commands(self.job, inputs.model, inputs.programs.server, site_variables)
+        commands = rank_commands(self.job, inputs.model, inputs.programs.server, site_variables)
+        cache = programs.kernel_cache(self.environment)
+        return tuple(replace(each, env=cache | each.env) for each in commands)
 
 
 def rank_commands(

@@ -55,6 +55,7 @@ class Contents:
     digest: str
     parts: Mapping[str, str]  # a short hash of each, by a name that is the same on every host
     files: Mapping[Path, tuple[int, str]]  # those that the ranks open: samples taken, and hash
+    ranks: Mapping[Path, int] = field(default_factory=dict)  # of the files that only one rank opens
 
     def verify(self) -> None:
         """Raise a ConditionError that names a file that is no longer what was read."""

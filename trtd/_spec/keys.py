@@ -310,6 +310,7 @@ KEYS = {
     "renew_args": SpecKey(
         tuple[str, ...], "a list of sbatch's options in quotes", '["--qos=long"]', _sbatch_options
     ),
+    "read_ahead_rate": _number_key(0, 100_000, 200),
     "waive": SpecKey(list[str], "a list of cause ids in quotes", '["shm-too-small"]', _causes),
     "host": SpecKey(dict[str, Any], "tables such as [host.gpu01]; the list is `hosts`", "{}"),
     **HOST_KEYS,

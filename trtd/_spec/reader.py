@@ -106,6 +106,7 @@ def _read(path: Path, record: job.Record | None, *, may_await_job: bool) -> Spec
             budget=values.get("restart_budget", Restarts.budget),
             max_backoff=values.get("max_backoff", Restarts.max_backoff),
         ),
+        read_ahead_rate=values.get("read_ahead_rate", Spec.read_ahead_rate / 1e6) * 1e6,
         waive=values.get("waive", Spec.waive),
         renewal=renewal,
         awaits_job=awaits_job,

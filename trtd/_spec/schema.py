@@ -215,6 +215,7 @@ class Spec:
     ports: Ports = field(default_factory=Ports.from_base)
     timeouts: Timeouts = Timeouts()
     restarts: Restarts = Restarts()
+    read_ahead_rate: float = 200e6  # in bytes a second. With 0, nothing is read ahead
     waive: frozenset[str] = frozenset()  # causes whose errors count as warnings
     renewal: Renewal | None = None
     job: int | None = None  # Slurm's id

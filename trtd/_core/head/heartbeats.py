@@ -35,8 +35,11 @@ def view_to_send(head: Head, config: Config, view: View, before: View | None) ->
             view, ranks=(), members=members, replicas=(), findings=(), is_outline=True
         )
     has_lasted = view == before and not isinstance(head.phase, state.Claiming)
-    if len(config.hosts) <= FEW_HOSTS or head.ready or has_lasted:
+    if len(config.hosts) <= FEW_HOSTS:
         return view
+    if head.ready or has_lasted:  # but not how warm each is, which may change every second
+        members = tuple(msgspec.structs.replace(each, warm_percent=None) for each in view.members)
+        return msgspec.structs.replace(view, members=members)
     members = tuple(
         MemberView(host=each.host, role=each.role, pid=each.pid) for each in view.members
     )

@@ -103,6 +103,7 @@ def pool_of(head: Head, config: Config, now: float) -> Pool:
         constraints=membership.constraints(config),
         slots=config.slots,
         set_aside=tuple(each.set_aside for each in answering.values() if each.set_aside),
+        reading_ahead=frozenset(membership.reading_ahead(answering, now)),
         is_surveyed=is_surveyed,
         is_whole=all(host in answering or host in drained for host in config.hosts),
     )
@@ -260,6 +261,9 @@ def _judge_trial(head: Head, phase: Leading, config: Config, now: float) -> tupl
         return _with_target(head, back), phase
     if rollout.is_trial_passed(goal, phase.copies):
         return _with_target(head, targets.settled(target, target.launch_config, newest)), phase
+    hosts = (host for each in phase.copies for host in each.copy.layout.hosts)
+    if head.membership.reading_ahead(hosts, now):
+        return head, replace(phase, busy_at=now)
     if any(_is_busy(each, goal, now - phase.busy_at, config) for each in phase.copies):
         is_lingering = all(each.stage in (Stage.IDLE, Stage.PROVEN) for each in phase.copies)
         return head, phase if is_lingering else replace(phase, busy_at=now)

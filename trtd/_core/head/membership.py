@@ -1,6 +1,6 @@
 """What a head has heard of each host, and why some are absent."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 
 import msgspec
@@ -110,6 +110,14 @@ class Membership:
         reports = self.answering(config, now).values()
         last = max((report.last_launched for report in reports), default=0)
         return any(report.lingering and report.last_launched == last for report in reports)
+
+    def reading_ahead(self, hosts: Iterable[str], now: float) -> list[str]:
+        """Return those of the hosts that have yet to read the target's files ahead, and will."""
+        key, heard = targets.key(self.target), ((host, self.heard.get(host)) for host in hosts)
+        states = (
+            (h, each.report.read_ahead) for h, each in heard if each and now - each.at < SILENCE
+        )
+        return [host for host, each in states if each and (each.is_reading or each.key != key)]
 
     def rivals(self, config: Config, now: float) -> list[str]:
         """Return the other heads that some member prefers to this one."""

@@ -42,7 +42,7 @@ def watch(
         return state.wind_down(head, config, why, now)
     if fault := incidents.weightiest(_faults(head, gang, config, now)):
         return state.enter(head, Stopping(gang.failed(fault, now)), now)
-    if reason := _ordered_end(head, gang):
+    if reason := _ordered_end(head, gang, now):
         return state.wind_down(head, config, reason, now)
     if isinstance(phase, Loading) and now - head.since >= config.timeouts.load:
         fault = gangs.load_timeout(gang, config, now)
@@ -158,11 +158,15 @@ def _faults(head: Head, gang: Gang, config: Config, now: float) -> list[Fault]:
     return [*reported, *gangs.without_ranks(gang, membership, config, now)]
 
 
-def _ordered_end(head: Head, gang: Gang) -> str | None:
+def _ordered_end(head: Head, gang: Gang, now: float) -> str | None:
     """Return why an operator's order ends this generation, if one does."""
     if drained := [h for h in gang.incarnations if head.membership.heard[h].report.drained]:
         return f"{fold(drained)} is being drained"
-    return "a reload replaces it" if trial.is_outdated(head, gang) else None
+    if not trial.is_outdated(head, gang):
+        return None
+    # While it serves, the hosts read the new revision ahead, which shortens the gap.
+    is_early = head.ready and head.membership.reading_ahead(gang.incarnations, now)
+    return None if is_early else "a reload replaces it"
 
 
 def _incident(head: Head, gang: Gang, config: Config, now: float) -> Incident | None:

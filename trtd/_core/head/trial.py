@@ -22,6 +22,8 @@ def is_outdated(head: Head, gang: Gang) -> bool:
 
 def on_token(head: Head, gang: Gang) -> Head:
     """Make what the gang serves the target, which ends any trial of it."""
+    if is_outdated(head, gang):
+        return head  # it serves on only while its hosts read the target's files ahead
     target = targets.settled(head.membership.target, gang.launch_config, gang.generation.number)
     return head if target is head.membership.target else _with_target(head, target)
 

@@ -57,6 +57,8 @@ def on_host_event(member: Member, config: Config, event: events.HostEvent, now: 
         case events.QuarantineCleared(ids):
             kept = tuple(each for each in persistent.quarantine if each.id not in ids)
             return state.survey_anew(member.persisting(replace(persistent, quarantine=kept)), now)
+        case events.ReadAheadChanged(read_ahead):
+            return replace(member, read_ahead=read_ahead), []
         case events.Warned(warnings):
             return replace(member, warnings=warnings), []
 

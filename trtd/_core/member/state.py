@@ -20,6 +20,7 @@ from trtd._core.view import View
 from trtd._findings import Finding
 from trtd._planning.inventory import Gpu, Inventory
 from trtd._planning.names import Generation
+from trtd._planning.read_ahead import ReadAhead
 
 
 @dataclass(frozen=True)
@@ -62,6 +63,7 @@ class Member:
     fault: Fault | None = None
     late_fault: Fault | None = None  # one that happened while no daemon ran here
     warnings: tuple[Finding, ...] = ()
+    read_ahead: ReadAhead | None = None
 
     outcome: Outcome | None = None  # set once the daemon is on its way out
     leave_by: float = float("inf")
@@ -179,6 +181,7 @@ def report(member: Member, config: Config) -> MemberReport:
         drained=persistent.drained,
         quarantine=persistent.quarantine,
         warnings=member.warnings,
+        read_ahead=member.read_ahead,
         fault=member.fault,
         view_id=member.view_id,
         incident_version=incidents.version(incident),

@@ -24,6 +24,7 @@ class Pool:
     constraints: PlacementConstraints
     slots: int  # of each host
     set_aside: tuple[Suspect, ...] = ()
+    reading_ahead: frozenset[str] = frozenset()  # hosts that have yet to read the target's files
     is_surveyed: bool = True  # every host that answers is in `inventories`, or is drained
     is_whole: bool = True  # and every other host is drained
 

@@ -242,7 +242,8 @@ class _Rollout:
         if len(self._replicas) < self._goal.replicas and not self._pool.is_whole:
             missing = (n for n in itertools.count(1) if n not in self._replicas)
             self.held_by += (next(missing),)
-        return not self.held_by
+        # Its hosts first read the new revision ahead, which shortens the time without it.
+        return not self.held_by and self._pool.reading_ahead.isdisjoint(each.copy.layout.hosts)
 
     def _find(
         self,

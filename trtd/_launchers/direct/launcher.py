@@ -1,6 +1,5 @@
 """The direct launcher: each member starts its own host's wrapper, with no program in between."""
 
-import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -90,14 +89,7 @@ class DirectJob(LauncherJob):
         return self.head_command()
 
     def environment(self) -> dict[str, str]:
-        inherited = programs.environment(self.spec)
-        # PyTorch would keep its kernels in TMPDIR, and so compile them again for each generation.
-        caches = inherited.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-        return {
-            "TORCHINDUCTOR_CACHE_DIR": f"{caches}/torchinductor",
-            **inherited,
-            _RANK_VARIABLE: str(self.placement.first_rank),
-        }
+        return {**programs.environment(self.spec), _RANK_VARIABLE: str(self.placement.first_rank)}
 
     def rank_environment(self) -> dict[str, str]:
         """Return TMPDIR and the network's variables. The site's stay, unless `interface` is set."""

@@ -27,7 +27,12 @@ def contents_of(model: Model) -> Contents:
 
     named = list(_parts(model, link))
     hashes = {name: _hash(part)[:12] for name, part in named}
-    return Contents(_hash([part for _, part in named]), hashes, linked)
+    ranks = {
+        found.tree.files[name]: rank
+        for found in model.engines
+        for rank, name in enumerate(found.config.needed_files)
+    }
+    return Contents(_hash([part for _, part in named]), hashes, linked, ranks)
 
 
 def _parts(model: Model, link: Callable[..., str]) -> Iterator[tuple[str, tuple[str, str, str]]]:
