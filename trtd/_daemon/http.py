@@ -8,7 +8,7 @@ import contextlib
 import socket
 from collections.abc import Callable
 
-from trtd._aio import Tasks
+from trtd._aio import Tasks, in_thread
 from trtd._core.member.state import Member
 from trtd._core.view import View
 from trtd._daemon.store import Warn
@@ -79,5 +79,5 @@ class HealthServer:
 
 
 async def _listener(address: str, port: int) -> socket.socket:
-    found = await asyncio.get_running_loop().getaddrinfo(address, port, family=socket.AF_INET)
+    found = await in_thread(lambda: socket.getaddrinfo(address, port, family=socket.AF_INET))
     return socket.create_server((str(found[0][4][0]), port))
