@@ -17,6 +17,7 @@ from tests.inprocess.simulated_time import SimulatedLoop
 from tests.inprocess.stand_in_ranks import StandInLaunch, StandInRanks, answer_of
 from tests.inprocess.stand_in_supervisor import StandInSupervisor
 from trtd._daemon import log, run
+from trtd._supervisor import protocol
 
 CURRENT = contextvars.ContextVar("the daemon whose code runs", default=None)
 _PIDS = itertools.count(1 << 24)  # above any real one
@@ -113,7 +114,8 @@ class Daemon:
                 status = await run.run(self._deployment.spec, self.host, link)
         finally:
             self._is_survived |= link.is_on_trial  # the release before comes back
-            self._leave_ranks()
+            if link.held(protocol.LOCK) is not None:  # else the ranks are another daemon's
+                self._leave_ranks()
             while self.tasks:
                 for task in self.tasks:
                     task.cancel()
