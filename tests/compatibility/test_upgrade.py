@@ -196,7 +196,7 @@ def test_a_build_that_does_not_start_is_refused_also_when_installed_over_the_old
         site.head.run(*pip, broken)
         done = site.head.attempt("trtctl", "restart-daemon")
     assert done.returncode == 1
-    assert "node3: The installed trtd does not take over, so 7.0.0" in done.stderr
+    assert re.search("error: node3: .* The old trtd, 7.0.0 .*, runs on.", done.stderr)
     assert "No module named 'a_missing_module'" in done.stderr
     assert "Not restarted: node[1-2]." in done.stderr
     assert site.of_members("pid") == pids

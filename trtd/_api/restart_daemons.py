@@ -95,8 +95,7 @@ class _Restart:
             raise self._failure("Something else has restarted this member meanwhile.")
         if new.upgrade.state == "failed":
             raise self._failure(
-                f"The installed trtd does not take over, so {new.build} runs on. "
-                f"{new.upgrade.reason}",
+                f"{new.upgrade.reason} The old trtd, {new.build}, runs on.",
                 "Install a trtd that works, or the one that runs, and try again.",
             )
         self._once(lambda: self._require_heard(new.pid))
