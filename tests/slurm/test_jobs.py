@@ -254,6 +254,8 @@ def test_three_nodes_serve_through_a_killed_rank_and_killed_daemons_and_stop_und
         for host in ("node1", "node3"):
             job.signal("KILL", member(second, host))
             job.until_output(f"{host} has a new daemon.")
+        restarted = job.json("restart-daemon")["members"]
+    assert [each["result"] for each in restarted] == ["restarted"] * 3
     third = job.serving()
     assert (set(answers), third["generation"], third["ranks"]) == ({answer}, 2, second["ranks"])
     incidents = [("rank-killed", "node3")]
