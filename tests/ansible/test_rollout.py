@@ -18,6 +18,7 @@ from tests.ansible.traffic import no_failed_request
 from tests.hosts import image, needs, waiting
 from tests.hosts.cluster import SHARE
 from tests.stand_ins import on_hosts
+from trtd._mesh import wire
 
 pytestmark = pytest.mark.hosts
 
@@ -223,6 +224,34 @@ def test_a_new_key_needs_no_relaunch(site):
     assert site.members() == ["node1", "node2", "node3"]
 
 
+def test_a_member_with_another_version_of_the_mesh_says_so(site):
+    generations, odd, head = site.generations(), site.spare(), site.host(site.status()["head"])
+    copy_trtd = f"""
+        mkdir /opt/other; cd /opt/other
+        cp -a "$(dirname "$(realpath /usr/local/bin/trtd)")"/../lib/python3*/site-packages/trtd* .
+        sed -i 's/^VERSION = [0-9]*/VERSION = {wire.VERSION + 1}/' trtd/_mesh/wire.py
+    """
+    drop_in = "/run/systemd/system/trtd@chat.service.d/other.conf"
+
+    def said(host):
+        findings = site.status(host=host)["findings"]
+        return [each for each in findings if each["cause"] == "mesh-version-mismatch"]
+
+    odd.run("sh", "-ec", copy_trtd)
+    odd.write(drop_in, "[Service]\nEnvironment=PYTHONPATH=/opt/other\n")
+    odd.run("sh", "-ec", "systemctl daemon-reload; systemctl restart --no-block trtd@chat")
+    try:
+        [finding] = waiting.until(lambda: said(head), "the head to say so")
+        assert finding["where"] == odd.name
+        assert f"version {wire.VERSION + 1} of" in finding["message"]
+        waiting.until(lambda: said(odd), f"{odd.name} to say so")
+    finally:
+        odd.run("rm", drop_in)
+        odd.run("sh", "-ec", "systemctl daemon-reload; systemctl restart trtd@chat")
+    waiting.until(lambda: not said(head), "the finding to go")
+    assert site.generations() == generations
+
+
 def test_a_wheel_that_fails_on_the_last_host_is_rolled_back_under_the_ranks(site):
     """The wheel has the number of the version that runs, and only its content tells it apart."""
     files, envs, head = site.files(), site.envs(), site.status()["head"]
@@ -244,7 +273,7 @@ def test_a_wheel_that_fails_on_the_last_host_is_rolled_back_under_the_ranks(site
 
     assert run.says("does not take over, and was rolled back.")
     assert run.says(f"[upgrade-failed] {head}: ")
-    assert run.says("Broken.")
+    assert run.says("(Broken)")
     assert run.says("chat serves as it did before.")
     assert site.daemons()[spare] != before
     assert (site.files(), site.envs()) == (files, envs)
@@ -253,6 +282,7 @@ def test_a_wheel_that_fails_on_the_last_host_is_rolled_back_under_the_ranks(site
 
 
 def test_the_role_goes_back_to_0_2_0_and_leaves_it_with_one_load_each(site):
+    """The second run also adds stand-ins for vLLM and trtllm-serve, which 0.2.0 cannot serve."""
     generations = site.generations()
     with (
         changed(site.variables, trtd_source=str(sources.released())),
@@ -263,14 +293,6 @@ def test_the_role_goes_back_to_0_2_0_and_leaves_it_with_one_load_each(site):
     assert run.says("This version cannot take over the ranks that run.")
     assert "supervisor_pid" not in site.status()["members"][0]
     assert site.generations() == {name: number + 1 for name, number in generations.items()}
-
-    site.play("rollout.yml")
-
-    assert all(each["supervisor_pid"] for each in site.status()["members"])
-    assert site.generations() == {name: number + 2 for name, number in generations.items()}
-
-
-def test_stand_ins_for_vllm_and_trtllm_serve_are_added_under_the_unit(site):
     folder = site.cluster.share / "stand-ins"
     specs = on_hosts.specs(folder, seen_at=f"{SHARE}/stand-ins", python=TRITON)
     site.variables["trtd_deployments"] += [
@@ -280,6 +302,8 @@ def test_stand_ins_for_vllm_and_trtllm_serve_are_added_under_the_unit(site):
 
     site.play("rollout.yml")
 
+    assert all(each["supervisor_pid"] for each in site.status()["members"])
+    assert site.generations() == {name: number + 2 for name, number in generations.items()}
     for server in specs:
         status = site.status(server)
         assert (status["state"], status["generation"]) == ("serving", 1), status
