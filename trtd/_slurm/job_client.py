@@ -17,6 +17,7 @@ from trtd._slurm.folder import JobEnding, JobFolder
 from trtd._spec import job
 
 _QUEUE_SECONDS = 1.0  # between two questions, so that a waiting command is no load on Slurm
+_KEY_SECONDS, _KEY_POLL_SECONDS = 2.0, 0.1
 ENDED = ("stopped", "failed", "refused")
 _Description = tuple[State, str, tuple[Finding, ...]]  # its sentence completes "Job N ..."
 
@@ -53,6 +54,8 @@ class JobClient:
         """Return the job's status, with a client if a member has answered."""
         folder, silence = self.folder, None
         record = folder.record() if folder else None
+        if folder and record:
+            self._await_key(folder)
         if folder and record and (client := _client(folder, record)):
             try:
                 return client, client.status()
@@ -99,6 +102,17 @@ class JobClient:
         if folder and entry and policy.is_orphaned(folder.progress(), entry.running_batch_node):
             queue.cancel(self.number)
 
+    def _await_key(self, folder: JobFolder) -> None:
+        """A task that leaves a running job takes the key with it, until another puts it back."""
+        deadline = time.monotonic() + _KEY_SECONDS
+        while time.monotonic() < deadline and _has_lost_key(folder) and self._is_running():
+            time.sleep(_KEY_POLL_SECONDS)
+
+    def _is_running(self) -> bool:
+        with contextlib.suppress(TrtdError):
+            return (entry := self.entry()) is not None and entry.state == "RUNNING"
+        return False
+
     def _without_members(
         self, folder: JobFolder | None, ending: JobEnding | None, silence: Finding | None
     ) -> _Description:
@@ -143,6 +157,11 @@ class JobClient:
     def _no_member(self, status: Status) -> Finding:
         remedy = f"See `trtctl status --job {self.number}`."
         return Finding(cause=Cause.NO_DAEMON, message=status.summary, remedy=remedy)
+
+
+def _has_lost_key(folder: JobFolder) -> bool:
+    names = set(folder.names())
+    return job_folder.SIGNALLED in names and names.isdisjoint((folder.key.name, job_folder.ENDING))
 
 
 def _client(folder: JobFolder, path: Path) -> ControlClient | None:
