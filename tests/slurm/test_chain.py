@@ -15,11 +15,13 @@ from trtd._core.view import View
 from trtd._daemon import records
 from trtd._findings import TrtdError, refusal
 from trtd._host import folders
+from trtd._mesh import keys
 from trtd._slurm import chain, queue, rendezvous, renewer, service
 from trtd._slurm import folder as job_folder
 from trtd._slurm.allocation import Allocation
 from trtd._slurm.folder import JobFolder
 from trtd._slurm.job_client import JobClient
+from trtd._slurm.mesh_client import MeshClient
 from trtd._slurm.predecessor import NotNeededError, Predecessor
 from trtd._slurm.renewal_policy import Progress
 from trtd._spec.reader import read_spec
@@ -289,3 +291,22 @@ def test_a_spec_that_cannot_be_renewed_is_refused(tmp_path, keys, said):
     (spec := tmp_path / "s.toml").write_text(f'model_repository = "/m"\nrenew = true\n{keys}')
     with pytest.raises(TrtdError, match=said):
         read_spec(spec, may_await_job=True)
+
+
+def test_a_reload_makes_a_successor_with_the_earlier_revision_stop(slurm, first, tmp_path):
+    second = slurm.start(2)
+    engine_repository(tmp_path / "v2", tp=1)
+    with next((tmp_path / "v2").rglob("rank0.engine")).open("ab") as engine:
+        engine.write(b"more")
+    (tmp_path / "current").unlink()
+    (tmp_path / "current").symlink_to("v2")
+    slurm.entries[1] = replace(slurm.entries[1], ends_at=time.time() + 3600)
+    first.serve()
+    assert "revision" in second.folder.read(job_folder.ENDING, job_folder.JobEnding).reason
+
+
+def test_a_command_waits_for_the_key_that_a_leaving_task_has_taken(slurm, first, monkeypatch):
+    first.folder.publish(job_folder.SIGNALLED, job_folder.ending("chat", "stopped", "Why."))
+    monkeypatch.setattr(time, "sleep", lambda _: keys.write_new(first.folder.key))
+    monkeypatch.setattr(MeshClient, "status", lambda _: SERVING)
+    assert JobClient(1).look()[1] == SERVING

@@ -10,12 +10,15 @@ from typing import Literal
 
 import msgspec
 
-from trtd._core.targets import LaunchConfig
+from trtd._core.persistent_state import PersistentState
+from trtd._core.targets import LaunchConfig, Target
+from trtd._daemon import records
 from trtd._findings import Finding
 from trtd._host import folders
 from trtd._slurm import folder as job_folder
 from trtd._slurm import queue, renewal_policy
 from trtd._slurm.folder import JobEnding, JobFolder
+from trtd._spec.schema import Spec
 from trtd._survey.launch_settings import LaunchSettings
 
 VARIABLE = "TRTD_SUCCESSOR"  # the path of the submission that made a job
@@ -38,9 +41,45 @@ class Served(msgspec.Struct, frozen=True, kw_only=True):
     rejected: tuple[str, ...]
     findings: tuple[Finding, ...]  # why the last reload failed
 
+    @classmethod
+    def of(cls, state: records.State, load_seconds: float) -> "Served | None":
+        """Return what a member has seen serve, or None while its first token is not on disk."""
+        memory, kept = state.persistent, state.persistent.rolled_back
+        if not memory.served or (kept and kept.inherited):
+            return None
+        return cls(
+            version=1,
+            load_seconds=load_seconds,
+            launch_configs=memory.served,
+            settings=state.launch_settings,
+            serial=memory.newest_target[1],
+            rejected=kept.rejected if kept else (),
+            findings=kept.findings if kept else (),
+        )
+
     @property
     def revision(self) -> str:
         return self.launch_configs[-1].revision
+
+    def first_state(self, spec: Spec, host: str) -> records.State:
+        """Return the state with which a successor's member starts."""
+        target = Target(
+            launch_config=self.launch_configs[-1],
+            after=0,
+            serial=self.serial + 1,  # so that no later launch config gets the key of an earlier one
+            findings=self.findings,
+            rejected=self.rejected,
+            inherited=True,
+        )
+        return records.State(
+            version=1,
+            incarnation=0,
+            persistent=PersistentState(served=self.launch_configs, rolled_back=target),
+            launch_settings={
+                key: msgspec.structs.replace(each, host=spec.hosts[host])
+                for key, each in self.settings.items()
+            },
+        )
 
 
 class Submission(msgspec.Struct, frozen=True, kw_only=True):

@@ -5,11 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-import msgspec
-
 from trtd._causes import Cause
-from trtd._core.persistent_state import PersistentState
-from trtd._core.targets import Target
 from trtd._daemon import records
 from trtd._findings import TrtdError, refusal
 from trtd._host import folders
@@ -91,29 +87,9 @@ class Predecessor:
             self.successor.publish(chain.LOST, b"")
             return False
         records.write(
-            folders.member_state(spec, host) / records.STATE_FILE, _state(served, spec, host)
+            folders.member_state(spec, host) / records.STATE_FILE, served.first_state(spec, host)
         )
         return True
-
-
-def _state(served: chain.Served, spec: Spec, host: str) -> records.State:
-    target = Target(
-        launch_config=served.launch_configs[-1],
-        after=0,
-        serial=served.serial + 1,  # so that no later launch config gets the key of an earlier one
-        findings=served.findings,
-        rejected=served.rejected,
-        inherited=True,
-    )
-    return records.State(
-        version=1,
-        incarnation=0,
-        persistent=PersistentState(served=served.launch_configs, rolled_back=target),
-        launch_settings={
-            key: msgspec.structs.replace(each, host=spec.hosts[host])
-            for key, each in served.settings.items()
-        },
-    )
 
 
 def _end_earlier_attempts(own: JobFolder) -> None:

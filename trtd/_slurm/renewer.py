@@ -151,18 +151,9 @@ class Renewer:
             state = records.read(path, records.State)
         except (OSError, ValueError):
             return known
-        memory, kept = state.persistent, state.persistent.rolled_back
-        if not memory.served or (kept and kept.inherited):  # the token is not on disk yet
+        load_seconds = known.load_seconds if known else max(time.time() - started_at, 0.0)
+        if (served := chain.Served.of(state, load_seconds)) is None:
             return known
-        served = chain.Served(
-            version=1,
-            load_seconds=known.load_seconds if known else max(time.time() - started_at, 0.0),
-            launch_configs=memory.served,
-            settings=state.launch_settings,
-            serial=memory.newest_target[1],
-            rejected=kept.rejected if kept else (),
-            findings=kept.findings if kept else (),
-        )
         if served != known:
             self._folder.publish(chain.SERVED, served, replace=True)
         return served
