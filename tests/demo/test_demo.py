@@ -105,12 +105,23 @@ def test_it_serves_until_a_signal_and_leaves_nothing(env, tmp_path, ending):
     assert not set(files) & set(os.listdir("/dev/shm"))
 
 
-def test_under_open_mpi_5_the_hosts_get_namespaces(env, tmp_path):
-    with running(with_mpi5(env), tmp_path / "demo") as (demo, status):
-        assert len(status["members"]) == 3
-        assert generate(status)
+def test_under_open_mpi_5_the_hosts_get_namespaces_and_two_replicas_pass_accept(env, tmp_path):
+    options = ("--hosts", "2", "--replicas", "2")
+    with running(with_mpi5(env), tmp_path / "demo", *options) as (demo, status):
+        assert len(status["members"]) == 4
+        assert generate(status["replicas"][1])
         names = [each.name() for each in psutil.Process(demo.pid).children(recursive=True)]
         assert names.count("prted") >= 2
+
+        killing = ("--kill-rank", "1", "--replica", "2")
+        done = trtctl(env, "accept", *killing, "--report", tmp_path / "report.json")
+        assert done.returncode == 0, done
+        assert "MPI was tried over 2 links" in done.stdout
+        assert "on each of 2 replicas" in done.stdout
+        assert "Rank 1 of replica 2 on 127.0.0.5 was killed" in done.stdout
+        logs = trtctl(env, "logs", "--replica", "2", "--generation", "1")
+        assert logs.stderr == "--- generation 1 of replica 2, on 127.0.0.4\n"
+        assert "Started HTTPService at 127.0.0.4" in logs.stdout
 
 
 def test_under_open_mpi_5_without_namespaces_the_ranks_run_as_one_host(env):

@@ -133,3 +133,33 @@ def test_a_host_without_a_driver_says_so_and_serves_once_it_has_one(machine, dep
     assert "driver" in status["summary"]
     machine.set_driver(loaded=True)
     assert deployment.serving()["generation"] == 1
+
+
+def test_a_replica_leaves_a_gpu_in_quarantine_and_another_gets_it_once_it_is_cleared(
+    machine, deploy
+):
+    deployment = deploy(ranks=1, size=3)
+    declared = f'declared_gpus = ["test{deployment.port_base}"]\n'
+    tables = "".join(f'[host."{host}"]\n{declared}' for host in (HEAD, SPARE))
+    deployment.write_spec(declared_gpus=None, tables=tables, replicas=2)
+
+    def serves_on(*heads):
+        def is_so(status):
+            return [e["head"] for e in status["replicas"] if e["state"] == "serving"] == [*heads]
+
+        return deployment.until(is_so, f"replicas on {heads}")
+
+    deployment.start()
+    first = serves_on(HEAD, WORKER)["replicas"][0]
+    waiting.until(machine.watched, "the second replica's host to watch its GPU")
+    machine.xid(0, 79)
+    assert serves_on(HEAD, SPARE)["replicas"][0] == first
+    assert quarantine(deployment) == [(WORKER, machine.uuids[0])]
+    assert [(e["replica"], e["cause"]) for e in deployment.incidents()] == [
+        (2, "gpu-hardware-fault")
+    ]
+
+    deployment.write_spec(declared_gpus=None, tables=tables, replicas=3)
+    assert "too-few-replicas" in deployment.attempt("reload").stderr
+    deployment.trtctl("quarantine", "clear")
+    serves_on(HEAD, SPARE, WORKER)

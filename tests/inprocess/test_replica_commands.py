@@ -9,8 +9,10 @@ from tests.cluster.updates import finding, refusal, reload
 from tests.hosts import waiting
 from tests.inprocess.deployment import StandInVersions
 from tests.inprocess.stand_in_ranks import break_model
+from trtd._api import daemons
 from trtd._api.logs import LogCursor, LogReader
 from trtd._core.head import heartbeats
+from trtd._daemon import protocol
 
 QUICK = {"min_ready_time": 1}
 
@@ -236,6 +238,8 @@ def test_a_member_with_only_an_outline_shows_all_and_exports_nothing_false(deplo
     leader, head, spare = deployment.hosts
     assert (status["leader"], column(status, "head")) == (leader, [leader, head])
 
+    told = daemons.connect(None).client.ask(protocol.GetStatus(), protocol.Status, spare)
+    assert (told.host, len(told.replicas), len(told.members)) == (spare, 2, 3)
     for host, known in ((leader, {"1", "2"}), (head, {"2"}), (spare, set())):
         metric(deployment, host, "trtd_replicas_ready", value=2)
         seen = metrics(deployment, host)
