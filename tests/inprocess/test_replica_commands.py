@@ -9,7 +9,7 @@ from tests.cluster.updates import finding, refusal, reload
 from tests.hosts import waiting
 from tests.inprocess.deployment import StandInVersions
 from tests.inprocess.stand_in_ranks import break_model
-from trtd._api import daemons
+from trtd._api import daemons, rollouts
 from trtd._api.logs import LogCursor, LogReader
 from trtd._core.head import heartbeats
 from trtd._daemon import protocol
@@ -106,6 +106,8 @@ def test_a_replica_that_keeps_failing_ends_a_wait_that_fails_fast_and_can_be_ret
     assert "or now with `trtctl retry`" in shown
     metric(deployment, deployment.hosts[0], "trtd_replica_state", "2", "backoff", value=1)
 
+    assert rollouts.interruption(daemons.connect(None)) == []  # a rollout would wait instead
+
     deployment.ranks.damaged_hosts.clear()
     assert deployment.trtctl("retry") == "The back-off of replica 2 has ended.\n"
     assert all_serving(deployment, "--timeout", "20")["ready_replicas"] == 2
@@ -137,6 +139,7 @@ def test_the_commands_follow_a_rollout_to_its_end(deploy, tiny, spares):
     done = deployment.attempt("reload")
     assert (done.returncode, "the rollout has gone back" in done.stderr) == (1, True), done
     assert column(deployment.status(), "revision") == column(second, "revision")
+    assert spares or f"Going back to revision {second['revision']}" in done.stdout
     assert "no good" in deployment.trtctl("incidents", "show")
     metric(deployment, deployment.hosts[-1], "trtd_rolled_back", value=1)
 

@@ -223,9 +223,9 @@ def _is_going_back(goal: Goal, target: Target, copies: Sequence[ObservedCopy]) -
         return False
     if target.on_trial or not all(goal.is_target(each.copy) for each in copies):
         return True
-    # The copy that failed has gone, and the very next one is loading in its place.
-    loading = (each.copy for each in copies if each.copy.is_planned and not each.has_served)
-    return all(map(goal.is_current, copies)) and any(c.after == target.after for c in loading)
+    # The copy that failed has gone, and the one in its place has yet to serve.
+    replaced = (each.copy.incident for each in copies if not each.has_served)
+    return any(each and each.revision in target.rejected for each in replaced)
 
 
 def _of_copies(copies: Sequence[ObservedCopy]) -> Iterator[Finding]:

@@ -130,6 +130,8 @@ def would_interrupt(
     serving = [each.copy for each in live if each.stage >= Stage.READY]
     if len(serving) != 1 or (without and without.isdisjoint(serving[0].layout.hosts)):
         return False
+    if not without and any(each.copy.replica != serving[0].replica for each in live):
+        return False  # the rollout waits for that other replica, and only a drain would not
     staying = [each.copy for each in live]
     room = placement.find(pool_of(head, config, now), staying, (), replica=0, without=without)
     return not isinstance(room, Room)
