@@ -63,26 +63,29 @@ def alive(processes):
 
 
 @pytest.mark.hub
-def test_the_tour_of_smollm2_recovers_from_a_killed_rank_and_rolls_an_update(env):
-    done = trtctl(env, "demo", "--tour", "--replicas", "2")  # as `make demo` does
+def test_the_tour_answers_with_smollm2_before_and_after_a_killed_rank(env):
+    done = trtctl(env, "demo", "--tour")
     assert done.returncode == 0, done
     before, after = done.stdout.split("Killing rank 2")
-    assert "TP 3: 2 replicas of 3 ranks on 3 hosts" in before
+    assert "TP 3: 3 ranks on 3 hosts" in before
     assert "The capital of France is Paris" in before
     assert "[rank-killed]" in after
     assert "The capital of France is Paris" in after
-    assert "through HAProxy" in after
-    assert "1 of 2 done" in after
-    assert re.search(r"counted 0 failed requests during the update, out of \d\d+\.\n$", after)
+    assert "To keep a cluster up" in after
 
 
-def test_without_the_hub_the_tour_says_so_and_uses_the_tiny_weights(env, tmp_path):
+def test_without_the_hub_the_tour_says_so_and_rolls_an_update_of_the_tiny_weights(env, tmp_path):
     offline = {**env, "HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path / "empty")}
     offline.pop("HF_HUB_CACHE", None)
-    done = trtctl(offline, "demo", "--tour", "--hosts", "1")
+    done = trtctl(offline, "demo", "--tour", "--hosts", "1", "--replicas", "2")
     assert done.returncode == 0, done
     assert "cannot be fetched from the hub" in done.stderr
     assert "made-up words" in done.stdout
+    assert "asks through HAProxy" in done.stdout
+    assert "1 of 2 done" in done.stdout
+    assert re.search(
+        r"counted 0 failed requests during the update, out of [1-9]\d*\.$", done.stdout
+    )
 
 
 @pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL], ids=lambda each: each.name)
