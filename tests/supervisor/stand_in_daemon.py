@@ -89,6 +89,8 @@ class _Daemon:
             self.say("hold", listener.fileno(), name="health")
         if not os.fork():
             self.keep()
+        if self.does("download"):
+            os.posix_spawnp("tail", ["tail", "-f", os.devnull], os.environ, setsid=True)
 
     def keep(self):
         """Be a keeper, with one rank, until the supervisor ends."""

@@ -174,10 +174,13 @@ def test_a_stop_wakes_a_frozen_keeper_so_that_it_ends_its_ranks(start):
     assert (member.leftovers(processes), (member.folder / "kept well").exists()) == ([], True)
 
 
-def test_the_ranks_of_an_inherited_keeper_that_is_killed_are_ended(start):
-    member = start()
+def test_what_a_killed_daemon_or_an_inherited_keeper_leaves_behind_is_ended(start):
+    member = start("download")
+    (download,) = (each for each in member.descendants() if each.name() == "tail")
     member.signal_daemon(signal.SIGKILL)
+    waiting.until(lambda: not download.is_running(), "the download to be reaped")
     keeper, rank = member.keeper_and_rank()
+    assert is_alive(rank)
     keeper.kill()
     waiting.until(lambda: not rank.is_running(), "the rank to be reaped")
     assert member.until()["restarts"] == {**NONE, "killed": 1}

@@ -41,9 +41,9 @@ class _Supervisor:
         self._is_stopping = False
         self._exit_status: int | None = None
         self._cleaner: Cleaner | None = None
-        self._orphans = Orphans()
         lifeline, self._lifeline = os.pipe()
         self._held = {protocol.LIFELINE: lifeline}
+        self._orphans = Orphans(lifeline)
         self._last_ping = 0.0
         self._inheritance: Message = {  # what each daemon is told in its welcome
             "protocol": protocol.VERSION,
@@ -254,7 +254,7 @@ class _Supervisor:
         for each in daemons:
             self._on_exit(each, ended[each.pid])
         if ended:
-            self._orphans.after(ended, [each.pid for each in self._daemons()])
+            self._orphans.end_strays([*self._cleaners(), *(each.pid for each in self._daemons())])
 
     def _on_exit(self, daemon: DaemonProcess, code: int) -> None:
         is_candidate = daemon is self._candidate
@@ -313,7 +313,9 @@ class _Supervisor:
         os.close(self._lifeline)
         for name in self._held.keys() - {protocol.LOCK}:
             self._hold(name, None)
-        cleaner = self._cleaner
-        self._orphans.end_all(spared=[cleaner.pid] if cleaner and cleaner.pid else [])
-        if cleaner:
-            cleaner.clean()
+        self._orphans.end_all(spared=self._cleaners())
+        if self._cleaner:
+            self._cleaner.clean()
+
+    def _cleaners(self) -> list[int]:
+        return [self._cleaner.pid] if self._cleaner and self._cleaner.pid else []
