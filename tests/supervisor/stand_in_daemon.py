@@ -47,6 +47,7 @@ class _Daemon:
     def __init__(self, home, port, host_timeout):
         self.home, self.port, self.host_timeout = home, port, host_timeout
         self.link = socket.socket(fileno=int(os.environ[protocol.VARIABLE]))
+        self.link.set_inheritable(False)
         self.is_stopping, self.upgrade = False, None
 
     def run(self):
@@ -90,7 +91,8 @@ class _Daemon:
         if not os.fork():
             self.keep()
         if self.does("download"):
-            os.posix_spawnp("tail", ["tail", "-f", os.devnull], os.environ, setsid=True)
+            command = ["tail", "-f", os.devnull]
+            os.posix_spawnp("tail", command, os.environ, setsid=True, setsigmask=())
 
     def keep(self):
         """Be a keeper, with one rank, until the supervisor ends."""
