@@ -10,7 +10,6 @@ from tests.cluster import faults
 from tests.hosts import waiting
 from tests.hosts.cluster import SHARE
 from tests.hosts.deployment import PROMPT, skip_unloading
-from trtd._slurm import policy
 
 OWNER, OTHER = "owner", "other"
 _USERS = {OWNER: 2001, OTHER: 2002}
@@ -70,8 +69,6 @@ class Site:
             for name, uid in _USERS.items():
                 host.run("useradd", f"--uid={uid}", f"--home-dir={cluster.share / name}", name)
         skip_unloading(self.nodes)
-        for node in self.nodes:
-            node.set_constant(policy, "_FROZEN_AFTER", 1)  # host timeouts
         self._configure("linuxproc")
         for host in (self.login, *self.nodes):
             self._start_slurm(host)

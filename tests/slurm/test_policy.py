@@ -71,6 +71,7 @@ def test_a_download_keeps_the_job_only_while_it_goes_on(cause, is_idle):
 
 def test_a_member_is_frozen_after_three_host_timeouts():
     assert [policy.is_frozen(silence, 10) for silence in (29, 30)] == [False, True]
+    assert [policy.is_frozen(silence, 1) for silence in (14, 15)] == [False, True]
 
 
 def test_only_a_new_heartbeat_resets_the_idle_timer():

@@ -17,10 +17,11 @@ from tests.cli.support import as_json, run, trtctl
 from tests.repositories import engine_repository
 from trtd._aio import Tasks
 from trtd._api import check
+from trtd._causes import Cause
 from trtd._core.config import DRAIN_MARGIN, TEARDOWN_TIMEOUT
 from trtd._core.view import View
 from trtd._daemon.client import ControlClient
-from trtd._findings import TrtdError
+from trtd._findings import Finding, TrtdError
 from trtd._host import pidfd
 from trtd._runtime import keeper
 from trtd._slurm import policy, queue, rendezvous, task
@@ -359,3 +360,18 @@ def test_a_plain_run_in_an_allocation_takes_nothing_from_slurm(tmp_path, monkeyp
 )
 def test_wrong_calls(tmp_path, words):
     assert trtctl(tmp_path, *words).returncode == 2
+
+
+def test_a_member_that_stays_silent_is_killed(agree, monkeypatch):
+    allocation = Allocation(job=1, attempt="", nodes=("a",), node="a", has_gpus=True)
+    start = asyncio.create_subprocess_exec
+
+    def silent(_):
+        raise TrtdError(Finding(cause=Cause.DAEMON_SILENT, message="", remedy=""))
+
+    monkeypatch.setattr(asyncio, "create_subprocess_exec", lambda *_, **__: start("sleep", "90"))
+    monkeypatch.setattr(ControlClient, "status", silent)
+    monkeypatch.setattr(policy, "is_frozen", lambda silence, _: silence > 0)
+    monkeypatch.setattr(MemberProcess, "_clean_up", lambda _: None)
+    member = MemberProcess(agree(1).spec, allocation, print, Tasks(pytest.fail))
+    assert asyncio.run(member.run(asyncio.Event())).how == "was frozen, and has been killed"

@@ -20,6 +20,7 @@ SIGNAL_GRACE_SECONDS = 0.5  # in which the task hears of a scancel that reached 
 _LONGEST_STEP = 3.0
 _HEARTBEATS_PER_TIMEOUT = 10
 _FROZEN_AFTER = 3  # host timeouts, which by default is as long as the unit's watchdog waits
+_SHORTEST_FREEZE = 15.0  # so that a supervisor has time to replace its daemon, or to give up
 
 
 # The rendezvous: before any daemon starts, the tasks vote on one question after another.
@@ -57,7 +58,7 @@ def ends_job(state: str | None, findings: tuple[Finding, ...], *, has_served: bo
 
 def is_frozen(silence: float, host_timeout: float) -> bool:
     """Whether a member that has not answered for so long is to be killed."""
-    return silence >= _FROZEN_AFTER * host_timeout
+    return silence >= max(_FROZEN_AFTER * host_timeout, _SHORTEST_FREEZE)
 
 
 def counted(seconds: float) -> float:
