@@ -52,6 +52,10 @@ class Triton:
         yield partial(self._slow.wait_for_pause, "load", self._slow.pauses("load") + 2)
         self._slow.reset()
 
+    def follows_a_death(self, status):
+        """A process that ends because rank 1 has, with no help from that rank's daemon."""
+        return faults.keeper(status, 0)
+
     def ask_at_length(self, status):
         """Triton cuts this one off in a drain, unless trtd's own connection stays open."""
         return test_drain.grpc(status, "ensemble", stream=True)
@@ -84,6 +88,10 @@ class Vllm:
             client.request("POST", "/v1/completions", json.dumps(body), headers)
             answer = json.load(client.getresponse())
         return answer["choices"][0]["text"] if "choices" in answer else str(answer)
+
+    def follows_a_death(self, status):
+        """A process that ends because rank 1 has, with no help from that rank's daemon."""
+        return faults.server(status, 1).parent()
 
     def ask_at_length(self, status):
         return self.ask(status, 20)
@@ -162,9 +170,11 @@ def test_killed_and_frozen_daemons_cost_no_request_and_no_readiness(gang):
 def test_a_rank_that_dies_while_its_daemon_is_away_is_named_and_replaced(gang):
     deployment, status = gang.deployment, gang.serving()
     answer, victim = deployment.ask(status), faults.server(status, 1)
+    echo = gang.follows_a_death(status)
     with gang.switch.away(WORKER):
         victim.kill()
-        waiting.until(lambda: has_ended(victim), "the rank's end")
+        waiting.until(lambda: has_ended(echo), "other processes to follow the rank")
+    deployment.until(lambda now: (now["last_incident"] or {}).get("rank") == 1, "the blame")
     _, incident = faults.recovery(deployment, status, answer)
     assert faults.verdict(incident) == ("rank-killed", WORKER, 1), incident
 

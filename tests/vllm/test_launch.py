@@ -11,6 +11,7 @@ import pytest
 from tests import free_ports
 from tests.host.support import in_loop, until
 from tests.huggingface.support import spec_for, write_model
+from tests.runtime.rig import end_daemon
 from tests.stand_ins.openai_http import HttpSwitches
 from tests.vllm.support import STAND_IN, is_there, mapped_files
 from trtd._aio import Tasks
@@ -22,6 +23,7 @@ from trtd._host import connections
 from trtd._planning.blocks import PlacementConstraints
 from trtd._planning.names import Generation
 from trtd._planning.planner import plan
+from trtd._runtime import handover
 from trtd._runtime.launch import Launch
 from trtd._runtime.launch_context import LaunchContext
 from trtd._survey.surveyor import Surveyor
@@ -45,6 +47,14 @@ class Gang:
 
     def process(self, rank):
         return psutil.Process({each.rank: each.pid for each in self.of(events.RankStarted)}[rank])
+
+    async def replace_daemons(self):
+        self.seen.clear()
+        for host, old in self.launches.items():
+            await end_daemon(old, tasks := old._owner)
+            kept = await handover.find(old.context.spec, host, old.context.generation)
+            self.launches[host] = Launch(kept.context, tasks, self.on_event, lambda _: None, kept)
+        self.launches[HEAD].perform(actions.StartLauncher())
 
     async def serve(self):
         self.launches[HEAD].perform(actions.SetProbing(on=True))
@@ -120,6 +130,22 @@ async def test_each_rank_gets_its_worker_its_gpu_and_its_hosts_log_and_nothing_i
         assert await gang.first_fault() == ("rank-killed", 3, Weight.KILLED)
     another.unlink()  # which fails if it has gone
     assert list(filter(is_there, [*processes, *files])) == []
+
+
+@pytest.mark.filterwarnings("ignore:subprocess .* is still running")
+@in_loop
+async def test_successors_in_a_load_find_the_workers_and_their_files(tmp_path):
+    async with launched(tmp_path) as gang:
+        await gang.replace_daemons()
+        await gang.serve()
+        workers = [gang.process(rank) for rank in range(4)]
+        files = mapped_files([*workers, *workers[0].parents()[:2], workers[2].parent()])
+        await gang.replace_daemons()
+        await until(lambda: len(gang.of(events.RankStarted)) == 8)
+        assert [gang.process(rank) for rank in range(4)] == workers
+        assert gang.launches[WORKER].kill(3)
+        assert await gang.first_fault() == ("rank-killed", 3, Weight.KILLED)
+    assert (len(files), list(filter(is_there, [*workers, *files]))) == (6, [])
 
 
 @pytest.mark.parametrize(
