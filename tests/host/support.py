@@ -3,7 +3,7 @@ import functools
 import os
 import time
 
-from trtd._host import process
+from trtd._host import procfs
 
 TIMEOUT = 30  # only turns a hang into a failure
 
@@ -28,4 +28,4 @@ async def until(condition):
 def is_held_by_pidfd(pid):
     """Whether this process watches that one, as the kernel tells of its descriptors."""
     names = os.listdir("/proc/self/fdinfo")
-    return any(f"Pid:\t{pid}\n" in process.read(os.getpid(), f"fdinfo/{name}") for name in names)
+    return any(f"Pid:\t{pid}\n" in procfs.read(os.getpid(), f"fdinfo/{name}") for name in names)

@@ -1,14 +1,13 @@
 """A stop lets requests finish and then ends, and a launch waits for a port that is still taken."""
 
 import asyncio
-import os
 import socket
 
 import pytest
 
 from tests import free_ports
 from tests.openai_servers.conftest import HOST, LoneServer, spec_with, until
-from trtd._host import ports
+from trtd._host import pidfd, ports
 from trtd._host.process import Process
 from trtd._servers.openai import drain, server
 
@@ -33,7 +32,7 @@ def test_a_drain_waits_for_a_paused_stream_and_not_for_an_idle_connection(
             return looks[-1]
 
         monkeypatch.setattr(it.watcher, "connections", looking)
-        process = Process.child_of(os.getpid(), it.process.pid)
+        process = Process(it.process.pid, pidfd.of(it.process.pid))
         process.on_exit(lambda: None)
         draining = it.start(it.server.drain(it.spec, process, it.watcher, None, None))
         await until(lambda: sum(len(each) == 2 for each in looks) > 10, "the drain to wait")

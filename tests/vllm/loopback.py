@@ -15,7 +15,7 @@ from tests.stand_ins.openai_http import HttpSwitches
 from tests.vllm.client import Client
 from tests.vllm.scenarios import Gang
 from tests.vllm.support import STAND_IN, is_there, mapped_files
-from trtd._host import process
+from trtd._host import procfs
 from trtd._planning.names import SHARED_MEMORY
 
 API_KEY = "key-of-the-test"
@@ -55,7 +55,7 @@ class LoopbackGang(Gang):
 
     def serving(self, *, after=0):
         def has_workers(status):
-            return all("Worker" in process.read(each["pid"], "cmdline") for each in status["ranks"])
+            return all("Worker" in procfs.read(each["pid"], "cmdline") for each in status["ranks"])
 
         self.deployment.serving(after=after)
         return self.deployment.until(has_workers, "the workers' pids")

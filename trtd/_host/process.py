@@ -1,4 +1,4 @@
-"""Processes held by pidfd, so that a reused pid is never mistaken for one, and /proc."""
+"""Processes held by pidfd, so that a reused pid is never mistaken for one."""
 
 import asyncio
 import collections
@@ -9,8 +9,6 @@ from collections.abc import Callable, Mapping
 
 from trtd._host import pidfd, procfs
 
-read, stat_fields = procfs.read, procfs.stat_fields
-
 
 class Process:
     """A process of trtd's own, held by pidfd."""
@@ -19,12 +17,6 @@ class Process:
         self.pid = pid
         self.descriptor = descriptor
         self.exited = asyncio.Event()  # set only after on_exit
-
-    @classmethod
-    def child_of(cls, parent: int, pid: int) -> "Process | None":
-        """Return the process `pid`, or None if it has gone or is no child of `parent`."""
-        descriptor = pidfd.of_child(parent, pid)
-        return None if descriptor is None else cls(pid, descriptor)
 
     def on_exit(self, callback: Callable[[], None]) -> None:
         loop = asyncio.get_running_loop()

@@ -4,7 +4,7 @@ import os
 import shutil
 import subprocess
 
-from trtd._host import process
+from trtd._host import procfs
 
 _TOOL_SECONDS = 5
 _NATIVE_TOOLS = (
@@ -15,11 +15,11 @@ _PYTHON_TOOLS = (("py-spy", "dump", "--nonblocking", "--pid={pid}"),)
 
 
 def is_stopped(pid: int) -> bool:
-    return process.stat_fields(pid)[:1] in (["T"], ["t"])
+    return procfs.stat_fields(pid)[:1] in (["T"], ["t"])
 
 
 def describe(pid: int, what: str, *, is_python: bool) -> str:
-    status = process.read(pid, "status").splitlines()
+    status = procfs.read(pid, "status").splitlines()
     lines = [f"== {what}, pid {pid}"]
     lines += [line for line in status if line.startswith(("State", "Threads", "VmRSS"))]
     lines += _threads(pid)
@@ -38,8 +38,8 @@ def _threads(pid: int) -> list[str]:
         return []
     lines = []
     for thread in threads:
-        name, waits_in = (process.read(pid, f"task/{thread}/{file}") for file in ("comm", "wchan"))
-        state = "".join(process.stat_fields(thread)[:1])
+        name, waits_in = (procfs.read(pid, f"task/{thread}/{file}") for file in ("comm", "wchan"))
+        state = "".join(procfs.stat_fields(thread)[:1])
         lines.append(f"thread {thread} {name.strip()}: state {state}, in {waits_in or '?'}")
     return lines
 

@@ -9,7 +9,7 @@ import fnmatch
 import os
 from collections.abc import Collection, Iterable
 
-from trtd._host import process
+from trtd._host import procfs
 from trtd._planning.names import SHARED_MEMORY, Scratch
 from trtd._runtime import keeper
 
@@ -52,5 +52,5 @@ class StrayFiles:
 
 def _mapped_inodes(pid: int) -> set[int]:
     """Return inodes and not names, since a semaphore is mapped before it gets its name."""
-    lines = process.read(pid, "maps").splitlines()
+    lines = procfs.read(pid, "maps").splitlines()
     return {int(line.split()[4]) for line in lines if f" {SHARED_MEMORY}/" in line}

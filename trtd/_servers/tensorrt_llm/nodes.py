@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 
-from trtd._host import process
+from trtd._host import procfs
 from trtd._servers.interface import LLM_API, VitalProcess
 
 _NODES = tuple(f"tensorrt_llm.llmapi.mgmn_{role}_node" for role in ("leader", "worker"))
@@ -36,5 +36,5 @@ def _nearest_node(
 
 def _is_node(pid: int) -> bool:
     """Whether the process is `python [OPTION...] -m NODE`, and not a guard that ends so too."""
-    _, *words = process.read(pid, "cmdline").rstrip("\0").split("\0")
+    _, *words = procfs.read(pid, "cmdline").rstrip("\0").split("\0")
     return bool(words) and words[-1] in _NODES and all(word[:1] == "-" for word in words[:-1])

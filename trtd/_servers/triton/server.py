@@ -9,7 +9,7 @@ from trtd._aio import Tasks
 from trtd._core.targets import ModelSource
 from trtd._core.view import Endpoints
 from trtd._findings import Finding
-from trtd._host import process
+from trtd._host import process, procfs
 from trtd._host.process import Process
 from trtd._planning.checks.shared_memory import Room
 from trtd._planning.layout import Layout
@@ -119,7 +119,7 @@ class TritonServer(Server[Model, TritonWatcher]):
             VitalProcess(rank, server, pid, _model_of_stub(pid))
             for rank, server in servers.items()
             for pid in children.get(server, ())
-            if process.read(pid, "comm").strip() == _STUB_NAME
+            if procfs.read(pid, "comm").strip() == _STUB_NAME
         )
         return [*stubs, *nodes.find(started, children)]
 
@@ -147,7 +147,7 @@ class TritonServer(Server[Model, TritonWatcher]):
 
 
 def _model_of_stub(pid: int) -> str:
-    model_file = process.read(pid, "cmdline").split("\0")[1:2]  # MODEL/VERSION/model.py
+    model_file = procfs.read(pid, "cmdline").split("\0")[1:2]  # MODEL/VERSION/model.py
     return "".join(model_file[0].split("/")[-3:-2]) if model_file else ""
 
 

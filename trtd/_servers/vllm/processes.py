@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterator, Mapping
 
 from trtd._causes import Cause
-from trtd._host import process
+from trtd._host import process, procfs
 from trtd._planning.model_facts import Shape
 from trtd._servers.interface import VitalProcess, Worker
 
@@ -58,4 +58,4 @@ def _engine_cores(server: int, children: _Children) -> Iterator[int]:
 
 
 def _title(pid: int) -> str:
-    return process.read(pid, "cmdline").partition("\0")[0].rstrip()
+    return procfs.read(pid, "cmdline").partition("\0")[0].rstrip()
