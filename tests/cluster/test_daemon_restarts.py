@@ -52,9 +52,11 @@ class Triton:
         yield partial(self._slow.wait_for_pause, "load", self._slow.pauses("load") + 2)
         self._slow.reset()
 
-    def follows_a_death(self, status):
-        """A process that ends because rank 1 has, with no help from that rank's daemon."""
-        return faults.keeper(status, 0)
+    def end_the_others(self, status):
+        """Have mpirun abort the job, as it does when a rank trips over a dead one."""
+        keeper = faults.keeper(status, 0)
+        faults.mpirun(status, 0).terminate()
+        waiting.until(lambda: has_ended(keeper), "the head to release its ranks")
 
     def ask_at_length(self, status):
         """Triton cuts this one off in a drain, unless trtd's own connection stays open."""
@@ -89,9 +91,8 @@ class Vllm:
             answer = json.load(client.getresponse())
         return answer["choices"][0]["text"] if "choices" in answer else str(answer)
 
-    def follows_a_death(self, status):
-        """A process that ends because rank 1 has, with no help from that rank's daemon."""
-        return faults.server(status, 1).parent()
+    def end_the_others(self, status):
+        """Do nothing, since a server ends by itself after one of its workers."""
 
     def ask_at_length(self, status):
         return self.ask(status, 20)
@@ -170,11 +171,14 @@ def test_killed_and_frozen_daemons_cost_no_request_and_no_readiness(gang):
 def test_a_rank_that_dies_while_its_daemon_is_away_is_named_and_replaced(gang):
     deployment, status = gang.deployment, gang.serving()
     answer, victim = deployment.ask(status), faults.server(status, 1)
-    echo = gang.follows_a_death(status)
+    parent = victim.parent()
     with gang.switch.away(WORKER):
         victim.kill()
-        waiting.until(lambda: has_ended(echo), "other processes to follow the rank")
+        waiting.until(lambda: has_ended(victim), "the rank's end")
+        gang.end_the_others(status)
+        waiting.until(lambda: has_ended(parent), "its parent's end")
     deployment.until(lambda now: (now["last_incident"] or {}).get("rank") == 1, "the blame")
+    waiting.until(lambda: not deployment.leftovers(status["generation"]), "the release")
     _, incident = faults.recovery(deployment, status, answer)
     assert faults.verdict(incident) == ("rank-killed", WORKER, 1), incident
 
