@@ -103,8 +103,9 @@ def lines(status: Status, *, every: bool = False) -> list[str]:
         shown += ["", *replica_table.lines(status, every=every)]
     if status.coordinator:
         has = "REPLICAS" if status.wanted_replicas else "RANKS"
-        columns = ("HOSTS", "ROLE", has, "GPUS", "GPU TYPE", "TRTD", "WARM")
-        shown += ["", *output.table(columns, _rows(status))]
+        columns, rows = ["HOSTS", "ROLE", has, "GPUS", "GPU TYPE", "TRTD"], _rows(status)
+        columns += ["WARM"] if any(row[-1] for row in rows) else []
+        shown += ["", *output.table(columns, [row[: len(columns)] for row in rows])]
     findings = [finding for finding in status.findings if finding.message != status.summary]
     if findings:
         return [*shown, "", *output.finding_lines(findings)]

@@ -136,7 +136,7 @@ class Surveyor:
         findings = list(conditions)
         model_faults: list[Finding] = []
 
-        async def attempt(part: RepeatedCall[T], findings: list[Finding] = findings) -> T | None:
+        async def attempt(part: "RepeatedCall[T]", findings: list[Finding] = findings) -> T | None:
             try:
                 return await part.run()
             except TrtdError as error:
