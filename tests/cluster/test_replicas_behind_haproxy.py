@@ -124,7 +124,7 @@ def test_triton_serves_through_updates_a_drain_and_deaths(deploy, tiny):
             slow.set(load=0)
             reloading.result()
         updated, whole = service.status, service.crowd.answers["http"]
-        assert first["revision"] not in revisions(updated)
+        assert (first["revision"] in revisions(updated), deployment.incidents()) == (False, [])
         assert (whole[0], whole[-1]) == (versions.old_answer, versions.new_answer)
 
         with service.event(least=2, then=2):
@@ -201,6 +201,7 @@ def test_an_openai_server_with_no_free_gpu_and_with_a_changing_count(openai):
         service.run("reload")
         service.settled(1)
         assert "rollout-interrupts" in service.run("restart").stderr
+    assert gang.incidents() == []
 
 
 def test_an_openai_server_whose_new_revision_dies_and_whose_hosts_die(openai):

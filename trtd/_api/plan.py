@@ -98,7 +98,7 @@ def preview(argument: str, assumed: int | None) -> Preview:
         findings = by_importance([*findings, rollout.too_few(len(replicas), spec.replicas)])
     used = {host for each in replicas for host in each.layout.hosts}
     full = {host for host, each in inventories.items() if each.gpus and not each.free_gpus}
-    spares = (host for host in spec.hosts if host not in used and host not in full)
+    spares = (host for host in inventories if host not in used and host not in full)
     jobs, program = _jobs(spec, layout), server.guess_program(spec)
     return Preview(
         findings=findings,
