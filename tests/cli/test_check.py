@@ -157,6 +157,7 @@ def test_offline_says_nothing_of_this_host(site, machine):
 
 def test_a_machine_that_is_no_host_checks_none_unless_it_is_told_which(site):
     deployment = site(hosts=FAR_AWAY, interface="lo")
+    (deployment.folder / "cluster.key").unlink()  # with it, their daemons would be asked
     result = check(deployment)
     assert kinds(result) == [("host-not-seen", "note")]
     assert result["hosts"] == {"checked": [], "unseen": FAR_AWAY}

@@ -1,6 +1,7 @@
 """Every command, against as much state as the limits allow. None may disturb the model."""
 
 import json
+import tarfile
 
 import msgspec
 import pytest
@@ -10,6 +11,7 @@ from tests.cluster.daemon_clock import QUICK_STOP, DaemonClock
 from tests.cluster.loopback import causes
 from tests.cluster.updates import undisturbed
 from tests.daemon.test_store import VERSION_1, numbered
+from tests.hosts import waiting
 from trtd._cli.trtctl import main as trtctl
 from trtd._core.persistent_state import PersistentState, Quarantined
 from trtd._daemon import records
@@ -21,9 +23,9 @@ pytestmark = pytest.mark.cluster
 # Control characters take six bytes each in an answer.
 LINE = "I1229 05:00:00.000000 1 http_server.cc:4580] " + "\x01" * 54 + "x" * 3996 + "\n"
 MOST_GPUS = 1024
-# These need no daemon, or are for a Slurm job, or start a cluster of their own.
+# These need no daemon, or start a cluster of their own.
 WITHOUT_A_DAEMON = {
-    *("completion", "demo", "demo-model", "explain", "files", "init", "install", "keygen", "stop")
+    *("completion", "demo", "demo-model", "explain", "files", "init", "install", "keygen")
 }
 
 
@@ -82,13 +84,19 @@ def test_every_command_works_and_the_model_serves_on(deploy, tiny):
         for command in ("status", "wait", "plan", "check", "reload", "retry", "restart-daemon"):
             run(command, spec)
         run("accept", spec, "--report", deployment.folder / "report.json")
+        run("bundle", spec, "--output", deployment.folder / "bundle.tar.gz")
+        with tarfile.open(deployment.folder / "bundle.tar.gz") as bundle:
+            log = f"demo-bundle/hosts/{worker}/logs/g{status['generation']}/rank1.log"
+            assert bundle.extractfile(log).read().endswith(LINE.encode())
         run("proxy-config", spec, "--http", ":8000")
         run("rollback", spec, fails=True)
         run("drain", worker, spec, fails=True)
         run("resume", worker, spec)
         assert deployment.get(head, "/metrics")[0] == 200
     run("restart", spec)
-
-    assert ran == set(trtctl.commands) - WITHOUT_A_DAEMON - {"gateway"}  # it asks only `status`
     assert "internal-error" not in causes(deployment.status())
     assert [daemon.poll() for daemon in deployment.daemons.values()] == [None, None]
+
+    run("stop", spec)
+    assert [daemon.wait(waiting.TIMEOUT) for daemon in deployment.daemons.values()] == [0, 0]
+    assert ran == set(trtctl.commands) - WITHOUT_A_DAEMON - {"gateway"}  # it asks only `status`

@@ -2,6 +2,7 @@
 
 import json
 import subprocess
+import tarfile
 
 import psutil
 import pytest
@@ -9,6 +10,7 @@ import pytest
 from tests.cluster.daemon_clock import QUICK_STOP, DaemonClock
 from tests.cluster.loopback import BIN, metrics
 from tests.hosts import waiting
+from trtd._daemon import last_lines
 
 pytestmark = pytest.mark.cluster
 
@@ -89,5 +91,31 @@ def test_an_incident_shows_in_every_command_route_and_metric(deploy, background)
         0,
     ]
 
-    deployment.stop()
-    assert deployment.incidents() == [incident]
+    holder = deployment.state_folder(head)
+    (host,) = {rank["host"] for rank in deployment.status()["ranks"]} - {head}
+    waiting.until(
+        lambda: any(
+            each.generation.number == 2 and each.host == host and "rank 1: " in each.lines[-1]
+            for each in last_lines.read(holder)
+        ),
+        "the worker's lines to reach the head",
+    )
+    (other,) = set(deployment.hosts) - {head, host}
+    deployment.daemons[host].kill()
+    deployment.daemons[host].wait()
+    deployment.serving(after=2)
+    lost = deployment.incidents()[-1]
+    assert (lost["cause"], lost["host"]) == ("host-lost", host)
+    assert any(line.startswith("rank 1: ") for line in lost["lines"])
+
+    deployment.env["TRTD_RUNTIME_DIR"] += "/elsewhere"  # where there is no control socket
+    deployment.trtctl("bundle", deployment.spec, "-o", deployment.folder / "b.tgz", "--timeout", 4)
+    with tarfile.open(deployment.folder / "b.tgz") as bundle:
+        log = bundle.extractfile(f"demo-bundle/hosts/{worker}/logs/g1/rank1.log").read().decode()
+        assert "Rank 1 is using GPU" in log
+        log = bundle.extractfile(f"demo-bundle/hosts/{head}/daemon.log").read().decode()
+        assert log.splitlines()[0] in deployment.log(head)
+    deployment.trtctl("stop", deployment.spec)
+    assert [deployment.daemons[each].wait(waiting.TIMEOUT) for each in (head, other)] == [0, 0]
+    assert deployment.status()["state"] == "stopped"
+    assert deployment.incidents()[1:] == [lost]

@@ -45,7 +45,7 @@ def with_server(folder, answer, scenario):
 
 @pytest.mark.parametrize("size", [0, 250_000, 20 << 20])
 def test_an_answer_of_any_size_arrives_whole_even_if_the_client_has_half_closed(folder, size):
-    async def answer(question, trusted):
+    async def answer(question, trusted, user):
         await asyncio.sleep(0.01)
         return b"x" * size
 
@@ -67,7 +67,7 @@ def test_the_work_for_a_client_that_has_gone_is_cancelled(folder, monkeypatch, h
     monkeypatch.setattr(connection_limits, "_MAX_CONNECTIONS", 1)
     begun, ended = asyncio.Event(), asyncio.Event()
 
-    async def answer(question, trusted):
+    async def answer(question, trusted, user):
         begun.set()
         try:
             await asyncio.Event().wait()

@@ -11,7 +11,7 @@ from tests.cluster.conftest import DEPLOYMENTS, pytest_runtest_makereport, tiny 
 from tests.inprocess import simulated_time, stand_in_ranks
 from tests.inprocess.deployment import CURRENT, DaemonLoop, InProcessDeployment, route_log
 from trtd._core.config import Config
-from trtd._daemon import shell
+from trtd._daemon import log, shell
 from trtd._demo.reference import repository
 from trtd._demo.triton import InstalledTriton
 from trtd._host import heap, locks
@@ -43,7 +43,9 @@ def loop(monkeypatch):
         monkeypatch.setattr(module, name, lambda: None)
     monkeypatch.delenv("NOTIFY_SOCKET", raising=False)
     logging = structlog.get_config()
-    structlog.configure(processors=[structlog.processors.format_exc_info, route_log])
+    structlog.configure(
+        processors=[structlog.processors.format_exc_info, log.pass_on_copy, route_log]
+    )
     yield loop
     loop.finish()
     structlog.configure(**logging)

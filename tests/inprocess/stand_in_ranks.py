@@ -51,6 +51,7 @@ class StandInRanks:
         self.launches = []  # those that are not yet released
         self.loads = 0  # that rank 0 has begun
         self.drains = 0  # that have let rank 0's requests finish
+        self.output = ""  # what each rank logs as it starts
         self.damaged_hosts = set()  # on which no rank loads
         self.holds_loads = False  # while it is set, no load ends
         self.holds_drains = False  # likewise
@@ -196,6 +197,9 @@ class StandInLaunch:
     async def _run_ranks(self):
         for number in self.context.placement.ranks:
             rank = self.ranks[number] = Rank(number, next(_PIDS), self)
+            if self._all.output:
+                self.log_folder.mkdir(parents=True, exist_ok=True)
+                logs.path_of(self.log_folder, logs.rank_log(number)).write_text(self._all.output)
             self._tell(events.RankStarted(self._generation, number, rank.pid))
         if 0 in self.ranks:
             self._all.loads += 1

@@ -54,6 +54,8 @@ def check(
     from trtd._api.neighbours import taken_gpus
 
     seen = gather(spec, host)
+    if seen.is_remote and not spec.job:
+        own = ()  # the model need not be on this machine, and each host has checked its own
     drained = () if as_resumed else seen.drained
     preflight = check_hosts(
         spec,

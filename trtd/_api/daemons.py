@@ -1,14 +1,14 @@
-"""Finds the daemons of this host or of a Slurm job, and what is known of those that have ended."""
+"""Finds a deployment's daemons: on this host, else over the mesh, or else what they have left."""
 
 import contextlib
 import glob
 import os
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
+from trtd._api import threads
 from trtd._causes import Cause
 from trtd._daemon import records
 from trtd._daemon.client import ControlClient, NoDaemonError
@@ -18,11 +18,12 @@ from trtd._host import folders
 from trtd._slurm import service
 from trtd._slurm.job_client import JobClient
 from trtd._spec import hostlist, job
-from trtd._spec.locate import is_name, locate
+from trtd._spec.locate import SPEC_FOLDER, is_name, locate
 from trtd._words import local_time
 
 Deployment = str | JobClient | None  # a SPEC, a Slurm job, or whichever one runs on this host
 _Ask = Callable[[ControlClient], Status]
+_AT_ONCE = 32
 
 
 @dataclass(frozen=True)
@@ -50,8 +51,11 @@ def resolved(spec: Deployment) -> Deployment:
     return spec
 
 
-def statuses(spec: Deployment) -> list[Status]:
-    """Return the status of that deployment, or of all here, also where the daemon has ended."""
+def statuses(spec: Deployment, *, own_first: bool = False) -> list[Status]:
+    """Return the status of that deployment, or of all here, also where the daemon has ended.
+
+    With `own_first`, a machine that is one of the deployment's hosts asks no other.
+    """
     if isinstance(spec := resolved(spec), JobClient):
         return [service.status_of(spec)]
     daemons, silent = _running(spec)
@@ -60,6 +64,12 @@ def statuses(spec: Deployment) -> list[Status]:
         return found
     known = {status.spec for status in found}
     ended = [each for each in _last_exits(spec) if each.spec not in known]
+    if not (found or silent):
+        troubled = [each for each in ended if each.state != "stopped"]  # that is the news here
+        if not (spec is not None and troubled) and (far := _far_statuses(spec, own_first)):
+            told = {each.spec for each in troubled}
+            far = [each for each in far if each.spec not in told]
+            return far + [_without_daemon(None, None, each) for each in troubled]
     if spec is not None or not (found or ended or silent):
         return [_without_daemon(spec, silent[0] if silent else None, ended[-1] if ended else None)]
     found += [_without_daemon(None, None, each) for each in ended]
@@ -76,32 +86,55 @@ def _lacks_replicas(status: Status) -> bool:
     return status.state == "serving" and status.ready_replicas < (status.wanted_replicas or 0)
 
 
-def connect(spec: Deployment) -> Daemon:
-    """Return the daemon of the one deployment that is meant."""
+def connect(spec: Deployment, *, own_first: bool = False) -> Daemon:
+    """Return a daemon of the one deployment that is meant. `own_first` is as for `statuses`."""
     if isinstance(spec := resolved(spec), JobClient):
         return Daemon(*spec.connect())
     daemons, silent = _running(spec)
     if silent and not daemons:  # it may be restarting
         daemons, silent = _running(spec, ControlClient.await_daemon)
+    if silent and not daemons:
+        raise TrtdError(*silent)
+    return only(daemons or _far_daemons(spec, own_first)[0])
+
+
+def only(daemons: list[Daemon]) -> Daemon:
     if len(daemons) > 1:
         names = ", ".join(daemon.status.spec for daemon in daemons)
         message = f"Several deployments run here: {names}."
         raise refusal(Cause.SPEC_AMBIGUOUS, message, "Give one as SPEC.")
-    if daemons:
-        return daemons[0]
-    raise TrtdError(*silent) if silent else NoDaemonError(_no_daemon(spec))
+    return daemons[0]
 
 
 def connect_all() -> tuple[list[Daemon], list[Finding]]:
     """Return a daemon of each deployment here, and a finding for each that does not answer."""
     daemons, silent = _running(None)
-    if not daemons:
-        raise TrtdError(*silent) if silent else NoDaemonError(_no_daemon(None))
-    return daemons, silent
+    if silent and not daemons:
+        raise TrtdError(*silent)
+    return (daemons, silent) if daemons else _far_daemons(None, own_first=False)
+
+
+def running_here(spec: str | None) -> list[Daemon]:
+    """Return the daemons that answer at a control socket, one of each deployment."""
+    return _running(spec)[0]
+
+
+def has_spec(spec: str) -> bool:
+    return os.path.exists(locate(spec))
+
+
+def known_specs() -> list[Path]:
+    """Return the specs in /etc/trtd, and the others of which a member runs here."""
+    paths = [locate(str(each)) for each in folders.matches(SPEC_FOLDER, "*.toml")]
+    if linked := folders.linked_specs():
+        from trtd._api import remote
+
+        paths += filter(remote.is_in_use_here, linked)
+    return paths
 
 
 def is_running(spec: str) -> bool:
-    return bool(_running(spec)[0])
+    return bool(running_here(spec))
 
 
 def state_folders(spec: str | None) -> list[Path]:
@@ -118,8 +151,7 @@ def _running(
     if spec is not None and is_name(spec):
         patterns.append(folders.socket_pattern(spec, None, None))
     paths = next(filter(None, map(folders.find_sockets, patterns)), [])
-    with ThreadPoolExecutor(32) as pool:
-        answers = list(pool.map(partial(_greet, ask), paths))
+    answers = [each.result() for each in threads.start_each(partial(_greet, ask), paths, _AT_ONCE)]
     # Several members may share this machine. The head knows best, and then whoever has one.
     daemons = sorted(
         (answer for answer in answers if isinstance(answer, Daemon)),
@@ -149,6 +181,47 @@ def _greet(ask: _Ask, path: Path) -> Daemon | Finding | None:
         return None
     except TrtdError as error:
         return error.findings[0]
+
+
+def _far(spec: str | None, own_first: bool) -> list[Daemon | Status]:
+    """Ask over the mesh. Return a daemon, or the status "unknown", for each that is not stopped."""
+    paths = known_specs() if spec is None else [locate(spec)] if has_spec(spec) else []
+    if not paths:
+        return []
+    from trtd._api import remote  # only now, since ZeroMQ is slow to import
+
+    def look(path: Path) -> Daemon | Status | None:
+        try:
+            found = remote.find(path, unless_member=own_first)
+        except remote.CannotKnowError as error:
+            return Status(
+                state="unknown",
+                summary=f"No daemon runs on this host. Whether {path.stem} serves cannot be "
+                "known from here."
+                if not remote.is_in_use_here(path)
+                else f"Whether {path.stem} serves cannot be known: its daemon cannot be asked.",
+                findings=error.findings,
+                deployment=path.stem,
+                spec=str(path),
+                host=None,
+                is_remote=True,
+            )
+        return Daemon(*found) if found else None
+
+    return list(filter(None, (each.result() for each in threads.start_each(look, paths, _AT_ONCE))))
+
+
+def _far_statuses(spec: str | None, own_first: bool) -> list[Status]:
+    return [each.status if isinstance(each, Daemon) else each for each in _far(spec, own_first)]
+
+
+def _far_daemons(spec: str | None, own_first: bool) -> tuple[list[Daemon], list[Finding]]:
+    """Return at least one daemon, and why other deployments gave none. Raises NoDaemonError."""
+    found = _far(spec, own_first)
+    doubts = [each.findings[0] for each in found if isinstance(each, Status)]
+    if daemons := [each for each in found if isinstance(each, Daemon)]:
+        return daemons, doubts
+    raise NoDaemonError(_no_daemon(spec), *doubts)
 
 
 def _last_exits(spec: str | None) -> list[records.ExitRecord]:

@@ -5,10 +5,10 @@ import itertools
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 
-from trtd._api import daemons
+from trtd._api import daemons, threads
 from trtd._causes import Cause
 from trtd._core.incidents import Incident, version
-from trtd._daemon import protocol, records
+from trtd._daemon import last_lines, protocol, records
 from trtd._daemon.client import NoDaemonError
 from trtd._findings import TrtdError, refusal
 from trtd._host import folders
@@ -30,7 +30,8 @@ def _fetch(spec: daemons.Deployment) -> list[Incident]:
     except NoDaemonError:
         if spec is None:
             raise
-        return _latest_versions(_of_job(spec) if isinstance(spec, JobClient) else _from_disk(spec))
+        found = latest_versions(_of_job(spec) if isinstance(spec, JobClient) else _from_disk(spec))
+        return last_lines.added(found, _lines_on_disk(spec, found))
     status = daemon.status
 
     def of_peer(host: str) -> list[Incident]:
@@ -45,7 +46,7 @@ def _fetch(spec: daemons.Deployment) -> list[Incident]:
     with ThreadPoolExecutor(_MOST_MEMBERS) as pool:
         answers = pool.map(of_peer, peers)
         own = daemon.client.ask(protocol.GetIncidents(), list[Incident])
-        found = _latest_versions(itertools.chain(own, *answers))
+        found = latest_versions(itertools.chain(own, *answers))
     # The head has yet to judge a generation that it still has, and will know better.
     live = {
         (each.replica, each.generation)
@@ -54,7 +55,7 @@ def _fetch(spec: daemons.Deployment) -> list[Incident]:
     }
     return [
         each
-        for each in found
+        for each in last_lines.added(found, _lines_of_peers(daemon, found))
         if not (each.provisional and (each.replica or 1, each.generation.number) in live)
     ]
 
@@ -74,6 +75,38 @@ def fetch_one(
         message = f"Replicas {spans(replicas)} each had a generation {generation} that failed."
         raise refusal(Cause.REPLICA_AMBIGUOUS, message, "Choose one with --replica.")
     return found[-1]
+
+
+def _lines_of_peers(daemon: daemons.Daemon, found: list[Incident]) -> list[protocol.LastLines]:
+    """Return what the hosts have kept that come after each lost one in the list."""
+
+    def of_peer(host: str) -> list[protocol.LastLines]:
+        with contextlib.suppress(TrtdError):  # such as for a user who may not read logs
+            return daemon.client.ask(protocol.GetLastLines(), list[protocol.LastLines], host)
+        return []
+
+    status = daemon.status
+    hosts = [each.host for each in status.members]
+    present = {each.host for each in status.members if each.pid}
+    asked = {status.host or ""}
+    lost = {each.fault.host or "" for each in found if last_lines.are_wanted(each)}
+    for host in lost:
+        asked.update([e for e in last_lines.after(host, hosts) if e in present][:_MOST_MEMBERS])
+    answers = threads.start_each(of_peer, list(asked) if lost else [], _MOST_MEMBERS)
+    return [lines for each in answers for lines in each.result()]
+
+
+def _lines_on_disk(spec: str | JobClient, found: list[Incident]) -> list[protocol.LastLines]:
+    from trtd._spec.reader import read_spec
+
+    if any(map(last_lines.are_wanted, found)):
+        with contextlib.suppress(TrtdError):  # a job's spec may be long gone
+            read = read_spec(spec.record() if isinstance(spec, JobClient) else locate(spec))
+            places = [folders.member_state(read, host) for host in read.hosts]
+            for folder in daemons.state_folders(str(read.path)):
+                places += folders.matches(folder, "*")
+            return [lines for folder in set(places) for lines in last_lines.read(folder)]
+    return []
 
 
 def _of_job(job: JobClient) -> list[Incident]:
@@ -99,7 +132,7 @@ def _from_disk(spec: str) -> list[Incident]:
     return found
 
 
-def _latest_versions(copies: Iterable[Incident]) -> list[Incident]:
+def latest_versions(copies: Iterable[Incident]) -> list[Incident]:
     latest = {(each.replica, each.generation): each for each in sorted(copies, key=version)}
     if any(replica for replica, _ in latest):  # each counts its own generations
         return sorted(latest.values(), key=lambda each: (each.fault.at, each.generation.number))

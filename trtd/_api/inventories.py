@@ -49,6 +49,7 @@ class HostInventories:
     findings: tuple[Finding, ...]
     constraints: PlacementConstraints
     drained: tuple[str, ...] = ()
+    is_remote: bool = False  # they were asked from a machine that is none of the hosts
 
 
 def gather(spec: Spec, chosen: str | None) -> HostInventories:
@@ -56,7 +57,10 @@ def gather(spec: Spec, chosen: str | None) -> HostInventories:
     constraints = PlacementConstraints(spec.head, spec.ranks_per_host)
     try:
         try:
-            return _from_daemons(daemons.connect(str(spec.path)), spec, constraints)
+            if chosen and not spec.job and not daemons.is_running(str(spec.path)):
+                return _from_this_machine(spec, chosen, constraints)
+            daemon = daemons.connect(str(spec.path), own_first=True)
+            return _from_daemons(daemon, spec, constraints)
         except NoDaemonError:
             if spec.job:  # its nodes are Slurm's again
                 raise
@@ -93,7 +97,11 @@ def _from_daemons(
         absences = tuple(msgspec.structs.replace(each, severity="error") for each in absences)
     members = (each for each in status.findings if each.cause in _MEMBER_CAUSES)
     return HostInventories(
-        seen, (*absences, *members, *_outdated(spec, seen, status.repository)), constraints, drained
+        seen,
+        (*absences, *members, *_outdated(spec, seen, status.repository)),
+        constraints,
+        drained,
+        status.is_remote,
     )
 
 

@@ -14,7 +14,7 @@ def taken_gpus(spec: Spec) -> dict[str, set[int]]:
     if spec.job or spec.awaits_job:
         return taken
     with contextlib.suppress(TrtdError):
-        others = (each.status for each in daemons.connect_all()[0])
+        others = (each.status for each in daemons.running_here(None))
         members = (m for each in others if each.spec != str(spec.path) for m in each.members)
         for member in members:
             if member.gpus and (host := hostlist.find(member.host, spec.hosts)):

@@ -158,7 +158,7 @@ def _offers(spec: Spec, assumed: int | None) -> tuple[Offers, str]:
         offers = {host: _assumed(settings, assumed) for host, settings in spec.hosts.items()}
         return offers, f"Every host is assumed to have {count(assumed, 'free GPU')}."
     with contextlib.suppress(TrtdError):
-        status = daemons.connect(str(spec.path)).status
+        status = daemons.connect(str(spec.path), own_first=True).status
         members = [m for m in status.members if m.role not in ("absent", "drained")]
         if status.coordinator and (known := [m for m in members if m.host in spec.hosts]):
             offers = {m.host: tuple(Gpu(id=str(i), index=i) for i in m.offered_gpus) for m in known}

@@ -161,7 +161,7 @@ def wait(
     while True:
         if fail_fast and deadline.elapsed >= next_unit_look:
             unit, next_unit_look = _unit_state(spec), deadline.elapsed + _UNIT_POLL_SECONDS
-        found = daemons.statuses(spec)
+        found = daemons.statuses(spec, own_first=for_daemon or fail_fast)
         status = daemons.most_urgent(found)
         if status.summary != said:
             say(said := status.summary)

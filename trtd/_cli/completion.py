@@ -48,7 +48,7 @@ class SpecArgument(click.types.StringParamType):
         names = {path.stem for path in folders.matches(SPEC_FOLDER, "*.toml")}
         if ctx.command.name not in _OF_A_FILE and is_name(incomplete):
             with contextlib.suppress(TrtdError, OSError):
-                names |= {status.deployment for status in daemons.statuses(None) if status.host}
+                names |= {each.status.deployment for each in daemons.running_here(None)}
         return _offer(sorted(names), incomplete) or [CompletionItem(incomplete, type="file")]
 
 

@@ -39,6 +39,10 @@ EXAMPLES = {
         # Also kill rank 1, and time the recovery
         sudo trtctl accept mixtral --kill-rank 1 --report /tmp/mixtral.json
     """,
+    "trtctl bundle": """
+        # Collect what all hosts know, for whoever looks into an outage
+        sudo trtctl bundle mixtral --output mixtral.tar.gz
+    """,
     "trtctl check": """
         # As the user that will serve, before the first start
         sudo -u trtd trtctl check mixtral
@@ -190,7 +194,9 @@ EXAMPLES = {
         trtctl status --job 4410
     """,
     "trtctl stop": """
-        # Let requests finish, and end the Slurm job
+        # Let requests finish, and end the deployment on all its hosts
+        sudo trtctl stop mixtral
+        # The same for a Slurm job
         trtctl stop --job 4410
     """,
     "trtctl wait": """

@@ -9,6 +9,7 @@ import msgspec
 
 from trtd._api import daemons, maintenance, operate
 from trtd._api.reload import ReloadReport
+from trtd._api.stop import stop as stop_deployment
 from trtd._api.waiting import WaitResult
 from trtd._cli import options, output, reload
 from trtd._daemon.protocol import Status
@@ -172,21 +173,29 @@ def clear(
 
 
 @click.command()
-@click.option("--job", type=options.JOB, metavar="ID|NAME", required=True, help="The Slurm job.")
-@click.option("--no-wait", is_flag=True, help="Return once the job has the request.")
+@options.spec_or_job
+@click.option("--no-wait", is_flag=True, help="Return once all have the request.")
 @options.timeout
 @options.as_json
-def stop(job: str, no_wait: bool, timeout: float | None, as_json: bool) -> None:
-    """Let a Slurm job's requests finish, and end it, with its predecessor and successor.
+def stop(spec: daemons.Deployment, no_wait: bool, timeout: float | None, as_json: bool) -> None:
+    """Let requests finish, and end a deployment on all its hosts. It needs SPEC or --job.
 
-    Under systemd, `systemctl stop` does that on each host.
+    systemd does not start it again before `systemctl start` or a boot. A Slurm job ends with its
+    predecessor and successor. It exits 1 if a host could not be told.
     """
-    say = output.narrator(as_json)
-    result = operate.stop_job(options.job_client(job), timeout, wait=not no_wait, say=say)
+    say, spec = output.narrator(as_json), daemons.resolved(spec)
+    if spec is None:
+        raise click.UsageError("Say what to stop, with SPEC or --job.")
+    if isinstance(spec, JobClient):
+        result = operate.stop_job(spec, timeout, wait=not no_wait, say=say)
+    else:
+        result = stop_deployment(spec, timeout, wait=not no_wait, say=say)
+        if not (as_json or result.succeeded):
+            _warn(result.statuses[0].findings)
     if as_json:
         output.print_json(result.statuses[0])
     elif result.timed_out:
-        output.say(f"Gave up after {timeout:g} s. The job goes on stopping.", err=True)
+        output.say(f"Gave up after {timeout:g} s. It goes on stopping.", err=True)
     sys.exit(0 if result.succeeded else 1)
 
 

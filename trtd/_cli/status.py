@@ -145,6 +145,8 @@ def _facts(status: Status) -> list[str]:
         facts["Model"] = f"{status.parallelism}, gpus_per_node {status.gpus_per_node}"
     if status.revision:
         facts["Revision"] = f"{status.revision}, from {status.repository}"
+    if status.is_remote and status.host and not status.job:
+        facts["Answered by"] = f"{status.host}, over the mesh"
     if status.leader:
         facts["Leader"] = status.leader
     if status.retry_at and is_single:

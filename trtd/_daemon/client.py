@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from trtd._causes import Cause
-from trtd._daemon import protocol
+from trtd._daemon import askers, protocol
 from trtd._findings import Finding, TrtdError
 
 T = TypeVar("T")
@@ -32,7 +32,8 @@ class ControlClient:
 
     def ask(self, request: protocol.Request, answer: type[T], host: str | None = None) -> T:
         """Return the answer of this daemon or, with `host`, of the member that it passes it to."""
-        return self._ask(protocol.question(request, host=host), answer, _OTHER_SECONDS)
+        question = protocol.question(request, host=host, asker=askers.own(request))
+        return self._ask(question, answer, _OTHER_SECONDS)
 
     def await_daemon(self) -> protocol.Status:
         """Return the status. Unlike `status`, it waits for a daemon that is restarting."""

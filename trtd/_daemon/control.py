@@ -31,9 +31,9 @@ class ControlServer:
         make_path: Callable[[], Path],
         supervisor: Supervisor,
         tasks: Tasks,
-        answer: Callable[[bytes, bool], Awaitable[bytes]],
+        answer: Callable[[bytes, bool, int], Awaitable[bytes]],
     ) -> None:
-        """`answer` gets the question, and whether its sender may change things."""
+        """`answer` gets the question, whether its sender may change things, and that user's id."""
         self._make_path = make_path
         self._supervisor = supervisor
         self._tasks = tasks
@@ -92,8 +92,8 @@ class ControlServer:
 
     async def _handle(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> bytes:
         connection = writer.get_extra_info("socket")
-        trusted = _is_trusted(connection)
-        answering = asyncio.ensure_future(self._answer(await reader.readuntil(b"\n"), trusted))
+        peer, question = peers.of(connection), await reader.readuntil(b"\n")
+        answering = asyncio.ensure_future(self._answer(question, _is_trusted(peer), peer.user))
         ending = asyncio.ensure_future(_end_of_input(reader))
         try:
             await asyncio.wait([answering, ending], return_when=asyncio.FIRST_COMPLETED)
@@ -117,6 +117,5 @@ def _has_hung_up(connection: socket.socket) -> bool:
     return bool(poll.poll(0))
 
 
-def _is_trusted(connection: socket.socket) -> bool:
-    peer = peers.of(connection)
+def _is_trusted(peer: peers.Peer) -> bool:
     return peer.user in (0, os.geteuid()) or os.getegid() in peer.groups

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 from collections.abc import Awaitable, Callable, Mapping
+from functools import partial
 from typing import TypeVar
 
 import msgspec
@@ -13,11 +14,13 @@ from trtd._collective.messages import HostProgress, Order
 from trtd._core import events, node
 from trtd._core.incidents import Incident
 from trtd._core.reload.messages import CheckLaunch, ReloadOrder
-from trtd._daemon import incident_sync, log, log_parts, patience, protocol
+from trtd._daemon import askers, incident_sync, last_lines, log, log_parts, patience, protocol
 from trtd._daemon.collective import Collective
+from trtd._daemon.host_files import HostFiles
 from trtd._daemon.launch_check import LaunchCheck
 from trtd._daemon.reload import Reloader
 from trtd._daemon.shell import Shell
+from trtd._daemon.stop import Stopper
 from trtd._findings import TrtdError, refusal
 from trtd._host import builds, folders
 from trtd._runtime import logs
@@ -27,27 +30,29 @@ T = TypeVar("T")
 _MAX_READERS = 16
 _PEER_SECONDS = 4.0
 _LEADER_SECONDS = 1.5
+_NAME_SECONDS = 0.5
 _RESTART_SECONDS = 9.0  # for a peer whose daemon restarts. trtctl waits a little longer
 
 
 class RequestHandlers:
     """Answers the control socket's requests, and those that come over the mesh."""
 
-    def __init__(self, shell: Shell, tasks: Tasks) -> None:
+    def __init__(self, shell: Shell, tasks: Tasks, stopper: Stopper) -> None:
         self._shell = shell
+        self._stopper = stopper
         self._readers = asyncio.Semaphore(_MAX_READERS)
         self._collective = Collective(shell, tasks, self._order)
         self._launch_check = LaunchCheck(shell, tasks)
         self._reload = Reloader(shell, tasks, self._launch_check)
         tasks.start(incident_sync.catch_up(shell))
 
-    async def answer_user(self, data: bytes, trusted: bool) -> bytes:
-        return await _or_refusal(self._answer_user(data, trusted))
+    async def answer_user(self, data: bytes, trusted: bool, user: int) -> bytes:
+        return await _or_refusal(self._answer_user(data, trusted, user))
 
     async def answer_member(self, data: bytes) -> bytes:
         return await _or_refusal(self._answer_member(data))
 
-    async def _answer_user(self, data: bytes, trusted: bool) -> bytes:
+    async def _answer_user(self, data: bytes, trusted: bool, user: int) -> bytes:
         question, request = _read(data)
         if not isinstance(request, protocol.UserRequest if trusted else protocol.OpenRequest):
             raise refusal(
@@ -55,9 +60,21 @@ class RequestHandlers:
                 "Only root, and the user or group that runs trtd, may do this.",
                 "Use sudo, or join that group, which is `trtd` under systemd.",
             )
-        if question.host is not None and question.host != self._shell.host:
-            return await self._pass_on(question.host, request, trusted)
-        return await self._answer(request, trusted)
+        own, asker = self._shell.host, None
+        if what := askers.change(request, question.host or own):
+            asker = await self._name_asker(user, question.asker)
+            log.logger.info(askers.sentence(asker, what), asker=msgspec.to_builtins(asker))
+        if question.host is not None and question.host != own:
+            return await self._pass_on(question.host, request, trusted, asker)
+        return await self._answer(request, trusted, asker)
+
+    async def _name_asker(self, user: int, claimed: protocol.Asker | None) -> protocol.Asker:
+        """Return who asks at the socket. A directory of users that hangs holds up no change."""
+        host = self._shell.host
+        with contextlib.suppress(asyncio.TimeoutError):
+            naming = in_thread(lambda: askers.at_socket(user, host, claimed))
+            return await asyncio.wait_for(naming, _NAME_SECONDS)
+        return protocol.Asker(user=str(user), machine=host)
 
     async def _answer_member(self, data: bytes) -> bytes:
         question, request = _read(data)
@@ -70,17 +87,29 @@ class RequestHandlers:
                 "Give each deployment its own `port_base`.",
                 question.host or "",
             )
+        asker = question.asker
+        if what := askers.change(request, shell.host):
+            log.logger.info(askers.sentence(asker, what), asker=msgspec.to_builtins(asker))
         try:
-            return await asyncio.wait_for(self._answer(request, question.trusted), question.seconds)
+            answering = self._answer(request, question.trusted, asker)
+            return await asyncio.wait_for(answering, question.seconds)
         except asyncio.TimeoutError as error:
             message, remedy = "This host's trtd took too long to answer.", "Check that host's load."
             raise refusal(Cause.HOST_STALLED, message, remedy, shell.host) from error
 
-    async def _pass_on(self, host: str, request: protocol.Request, trusted: bool) -> bytes:
+    async def _pass_on(
+        self,
+        host: str,
+        request: protocol.Request,
+        trusted: bool,
+        asker: protocol.Asker | None = None,
+    ) -> bytes:
         try:
             if host not in self._shell.spec.hosts:
                 raise OSError
-            asking = patience.ask(self._shell, host, request, _PEER_SECONDS, trusted=trusted)
+            asking = patience.ask(
+                self._shell, host, request, _PEER_SECONDS, trusted=trusted, asker=asker
+            )
             return await asyncio.wait_for(asking, _RESTART_SECONDS)
         except (OSError, asyncio.TimeoutError) as error:
             remedy = "See `trtctl status`. If it runs, check the network, or run this on that host."
@@ -93,7 +122,9 @@ class RequestHandlers:
             return await self._collective.obey(order)
         return protocol.body_of(await self._pass_on(host, order, trusted=True), HostProgress)
 
-    async def _answer(self, request: protocol.Request, trusted: bool) -> bytes:
+    async def _answer(
+        self, request: protocol.Request, trusted: bool, asker: protocol.Asker | None
+    ) -> bytes:
         body: object = None
         if isinstance(request, protocol.OpenRequest):
             body = await self._tell(request, trusted)
@@ -103,6 +134,11 @@ class RequestHandlers:
             body = self._restart_daemon(request.ticket)
         elif isinstance(request, protocol.GetLog):
             body = await self._from_disk(lambda: in_thread(lambda: self._read_log(request)))
+        elif isinstance(request, protocol.OfFiles | protocol.KeepLastLines):
+            work = self._work_on_files(request)
+            body = await self._from_disk(lambda: in_thread(work))
+        elif isinstance(request, protocol.OfStop | protocol.StopMember):
+            body = self._of_stop(request, asker)
         elif isinstance(request, protocol.StartCollective):
             self._collective.start()
         elif isinstance(request, protocol.GetCollective):
@@ -193,9 +229,6 @@ class RequestHandlers:
             if isinstance(request, protocol.GetProbe):
                 return context.launch_inputs.model.probe
             if context.generation.number == request.generation and launch.kill(request.rank):
-                log.say(
-                    f"An operator has had rank {request.rank} killed, as a test.", request.replica
-                )
                 return None
         remedy = "See the ranks with `trtctl status`."
         raise refusal(Cause.NOT_LAUNCHED, "No such rank runs there.", remedy, self._shell.host)
@@ -234,6 +267,35 @@ class RequestHandlers:
             case _:
                 return await self._launch_check.obey(request)
 
+    def _of_stop(
+        self, request: protocol.OfStop | protocol.StopMember, asker: protocol.Asker | None
+    ) -> protocol.StopProgress | bool:
+        if isinstance(request, protocol.StopMember):
+            return self._stopper.stop_member()
+        if isinstance(request, protocol.StartStop):
+            self._stopper.start(asker)
+        return self._stopper.progress()
+
+    def _work_on_files(
+        self, request: protocol.OfFiles | protocol.KeepLastLines
+    ) -> Callable[[], object]:
+        """Return the work that answers the request, which blocks."""
+        shell = self._shell
+        in_use = [
+            (each.context.spec.replica, each.context.generation.number, each.log_folder)
+            for each in shell.launches()
+        ]
+        files = HostFiles(shell.spec, shell.store.folder, self._seen_secrets(), in_use)
+        match request:
+            case protocol.ListFiles():
+                return files.listing
+            case protocol.GetFile(name):
+                return partial(files.read, name)
+            case protocol.GetLastLines():
+                return partial(last_lines.read, files.folder)
+            case protocol.KeepLastLines(lines):
+                return partial(last_lines.write, files.folder, lines)
+
     async def _from_disk(self, read: Callable[[], Awaitable[T]]) -> T:
         """Read, unless too many reads run: on a file system that hangs, each keeps a thread."""
         if self._readers.locked():
@@ -257,11 +319,13 @@ class RequestHandlers:
 
     def _secrets(self) -> Mapping[str, str]:
         """Return the secrets to hide from a log. It blocks, and raises if they cannot be read."""
-        shell = self._shell
-        known = {k: value for each in shell.with_copies for k, value in each.secrets.items()}
+        shell, known = self._shell, self._seen_secrets()
         if shell.spec.env_file is None or known:
             return known
         return read_env_file(shell.spec.env_file)
+
+    def _seen_secrets(self) -> dict[str, str]:
+        return {k: value for each in self._shell.with_copies for k, value in each.secrets.items()}
 
 
 async def _or_refusal(answer: Awaitable[bytes]) -> bytes:

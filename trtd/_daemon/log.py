@@ -1,13 +1,14 @@
 """The daemon's log: one plain sentence for each change, or the same as JSON."""
 
 import contextlib
+import contextvars
 import logging
 import os
 import queue
 import threading
 import time
 import traceback
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 
 import structlog
 from structlog.typing import EventDict, Processor, WrappedLogger
@@ -19,6 +20,8 @@ from trtd._spec.schema import CopySettings
 from trtd._words import one_line
 
 logger = structlog.get_logger()
+# Gets a copy of each line, as text with its time, whatever the log's own format is.
+copy_to: contextvars.ContextVar[Callable[[str], None]] = contextvars.ContextVar("copy_to")
 
 _LEVELS = {"error": logging.ERROR, "warning": logging.WARNING, "note": logging.INFO}
 _SYSLOG_PRIORITIES = {"error": 3, "warning": 4, "info": 6}
@@ -29,16 +32,19 @@ _FORGET_AFTER = 30.0  # a finding that comes and goes with each attempt is said 
 
 @contextlib.contextmanager
 def configured(*, as_json: bool) -> Iterator[None]:
-    processors: list[Processor] = [structlog.processors.add_log_level]
+    processors: list[Processor] = [
+        structlog.processors.add_log_level,
+        structlog.processors.format_exc_info,
+        pass_on_copy,
+    ]
     if as_json:
         processors += [
             structlog.contextvars.merge_contextvars,
             structlog.processors.TimeStamper(fmt="iso"),
-            structlog.processors.format_exc_info,
             structlog.processors.JSONRenderer(),
         ]
     else:
-        processors += [structlog.processors.format_exc_info, _sentence]
+        processors.append(_sentence)
     structlog.configure(processors=[*processors, _enqueue])
     writer = threading.Thread(target=_write_lines, daemon=True)
     writer.start()
@@ -120,10 +126,20 @@ class CopyNarrator:
             del self._summaries[ended]
 
 
+def pass_on_copy(_: WrappedLogger, level: str, event: EventDict) -> EventDict:
+    if receiver := copy_to.get(None):
+        receiver(_text(level, event, for_journal=False))
+    return event
+
+
 def _sentence(_: WrappedLogger, level: str, event: EventDict) -> str:
+    return _text(level, event, for_journal=_is_journal())
+
+
+def _text(level: str, event: EventDict, *, for_journal: bool) -> str:
     text = " ".join(filter(None, [event["event"], event.get("remedy")]))
     text = one_line(text + (f" [{event['cause']}]" if "cause" in event else ""))
-    if _is_journal():
+    if for_journal:
         text = f"<{_SYSLOG_PRIORITIES[level]}>{text}"
     else:
         text = f"{time.strftime('%F %T')} {'' if level == 'info' else level + ': '}{text}"

@@ -9,7 +9,13 @@ from trtd._daemon.shell import Shell
 
 
 async def ask(
-    shell: Shell, host: str, request: protocol.Request, seconds: float, *, trusted: bool = True
+    shell: Shell,
+    host: str,
+    request: protocol.Request,
+    seconds: float,
+    *,
+    trusted: bool = True,
+    asker: protocol.Asker | None = None,
 ) -> bytes:
     """Return the answer as `Shell.ask` does. The host may get the request more than once.
 
@@ -18,7 +24,9 @@ async def ask(
     deadline = shell.now() + shell.spec.timeouts.host
     while True:
         asked = restarts.pid_on(shell.node, host)
-        answer = asyncio.ensure_future(shell.ask(host, request, seconds, trusted=trusted))
+        answer = asyncio.ensure_future(
+            shell.ask(host, request, seconds, trusted=trusted, asker=asker)
+        )
         try:
             while not answer.done() and restarts.pid_on(shell.node, host) in (asked, None):
                 await asyncio.wait([answer], timeout=HEARTBEAT)

@@ -15,6 +15,7 @@ from trtd._core.reload.messages import CheckLaunch, ReloadOrder
 from trtd._core.targets import Target
 from trtd._core.view import View
 from trtd._findings import Finding, TrtdError
+from trtd._planning.names import Generation
 
 T = TypeVar("T")
 VERSION = 1  # that this release writes
@@ -42,6 +43,7 @@ class Status(View, frozen=True, kw_only=True):
     spec: str
     host: str | None  # whose daemon answered
     job: JobView | None = None
+    is_remote: bool = msgspec.field(default=False, name="remote")  # no local daemon gave it
 
     @classmethod
     def of(cls, view: View, *, deployment: str, spec: str, host: str) -> "Status":
@@ -130,6 +132,71 @@ class LogPart(msgspec.Struct, frozen=True):
 
     text: str
     offset: int
+
+
+class ListFiles(msgspec.Struct, frozen=True, tag="list-files"):
+    """Answered by a FileList."""
+
+
+class FileList(msgspec.Struct, frozen=True, kw_only=True):
+    """The files that a host has for a bundle."""
+
+    names: tuple[str, ...]
+    left_out: tuple[str, ...] = ()  # the folders of older generations
+
+
+class GetFile(msgspec.Struct, frozen=True, tag="file"):
+    """Answered by the FileText of a name in the FileList."""
+
+    name: str
+
+
+class FileText(msgspec.Struct, frozen=True):
+    """A file with its secrets hidden."""
+
+    text: str
+    is_cut: bool = False  # it is only the file's end
+
+
+class LastLines(msgspec.Struct, frozen=True, kw_only=True):
+    """What a host's daemon and one of its ranks have logged last, during one generation."""
+
+    host: str
+    generation: Generation
+    at: float  # Unix time
+    lines: tuple[str, ...]
+
+
+class KeepLastLines(msgspec.Struct, frozen=True, tag="keep-last-lines"):
+    """Has this member store another host's lines, in case that host dies."""
+
+    last_lines: LastLines
+
+
+class GetLastLines(msgspec.Struct, frozen=True, tag="last-lines"):
+    """Answered by a list of the LastLines that this member has stored."""
+
+
+class StartStop(msgspec.Struct, frozen=True, tag="start-stop"):
+    """Has this member stop all members, and itself. GetStop follows that."""
+
+
+class GetStop(msgspec.Struct, frozen=True, tag="stop"):
+    """Answered by a StopProgress."""
+
+
+class StopProgress(msgspec.Struct, frozen=True, kw_only=True):
+    """How far the stop of a deployment has come."""
+
+    has_begun: bool
+    has_told_all: bool
+    is_over: bool
+    stopping: tuple[str, ...]  # the hosts that have not ended yet
+    findings: tuple[Finding, ...]  # of those that may not end
+
+
+class StopMember(msgspec.Struct, frozen=True, tag="stop-member"):
+    """Has this member stop, as at a SIGTERM. Answered by whether it was asked for a stop too."""
 
 
 class Restart(msgspec.Struct, frozen=True, tag="restart"):
@@ -258,6 +325,8 @@ OfReload = (
 )
 OfLaunchCheck = StartLaunchCheck | GetLaunchCheck
 OfRanks = GetProbe | KillRank
+OfFiles = ListFiles | GetFile | GetLastLines
+OfStop = StartStop | GetStop
 UserRequest = (
     OpenRequest
     | Change
@@ -268,9 +337,19 @@ UserRequest = (
     | OfReload
     | OfLaunchCheck
     | OfRanks
+    | OfFiles
+    | OfStop
 )
 # Orders are only for holders of the key.
-Request = UserRequest | Order | ReloadOrder | CheckLaunch
+Request = UserRequest | Order | ReloadOrder | CheckLaunch | StopMember | KeepLastLines
+
+
+class Asker(msgspec.Struct, frozen=True, kw_only=True):
+    """Who has asked for a change."""
+
+    user: str
+    machine: str
+    sudo_user: str = ""
 
 
 class Question(msgspec.Struct, frozen=True, kw_only=True):
@@ -279,6 +358,7 @@ class Question(msgspec.Struct, frozen=True, kw_only=True):
     version: int
     request: msgspec.Raw  # read only once the version is known
     host: str | None = None  # another member, to which it is passed on
+    asker: Asker | None = None  # of a change
     # Between members only:
     deployment: str | None = None
     trusted: bool = False
@@ -304,6 +384,7 @@ def question(
     deployment: str | None = None,
     trusted: bool = False,
     seconds: float | None = None,
+    asker: Asker | None = None,
 ) -> bytes:
     raw = msgspec.Raw(msgspec.json.encode(request))
     return msgspec.json.encode(
@@ -314,6 +395,7 @@ def question(
             deployment=deployment,
             trusted=trusted,
             seconds=seconds,
+            asker=asker,
         )
     )
 

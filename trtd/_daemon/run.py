@@ -19,14 +19,16 @@ from trtd._core import events
 from trtd._core.describe import outcome_sentence
 from trtd._core.messages import Outcome
 from trtd._core.view import View
-from trtd._daemon import checkpointer, installation_watch, log, records
+from trtd._daemon import checkpointer, installation_watch, last_lines_sender, log, records
 from trtd._daemon.control import ControlServer
 from trtd._daemon.copies import Copies
 from trtd._daemon.handlers import RequestHandlers
 from trtd._daemon.http import HealthServer, verdicts
+from trtd._daemon.log_file import LogFile
 from trtd._daemon.metrics import Metrics
 from trtd._daemon.read_ahead import ReadAheader
 from trtd._daemon.shell import Shell
+from trtd._daemon.stop import Stopper
 from trtd._daemon.store import Store
 from trtd._daemon.supervisor import Supervisor, Verdicts
 from trtd._findings import ConditionError, Finding, TrtdError
@@ -39,7 +41,7 @@ from trtd._spec.reader import read_spec
 from trtd._spec.schema import Spec
 from trtd._supervisor.processes import STOP_SIGNALS
 from trtd._supervisor.protocol import LOCK
-from trtd._words import printable
+from trtd._words import local_time, one_line, printable
 
 _PING_INTERVAL = 0.25
 _RESUME_SECONDS = 10.0  # for which a stop waits until a successor has taken over the ranks
@@ -70,17 +72,22 @@ class _Daemon:
         self._verdicts: Verdicts | None = None
         self._is_stopping = False
         self._is_leaving = False  # for the installed code
+        self._log_file = LogFile()
         self._narrator = log.Narrator()
         self._copy_narrator = log.CopyNarrator()
         self._core = Tasks(self._on_core_failure)
         self._tasks = Tasks(self._on_side_failure)
         self._own_faults: set[str] = set()  # those that are logged and shown, by `log.origin`
         self._shell: Shell | None = None
+        self._stopper: Stopper
         self._told: View | None = None
         self._tidied = 0  # the last generation that served
         self._ended: asyncio.Future[Outcome] = asyncio.get_running_loop().create_future()
 
     async def run(self) -> int:
+        log.copy_to.set(self._log_file.add)
+        if end := self._supervisor.last_end:  # the supervisor's own lines are not in that file
+            self._log_file.add(f"{local_time(end.at)} The daemon {one_line(end.how)}.")
         loop = asyncio.get_running_loop()
         loop.add_signal_handler(signal.SIGTERM, self._on_signal)
         for number in (signal.SIGINT, signal.SIGHUP):
@@ -98,6 +105,7 @@ class _Daemon:
         outcome = await self._ended
         await self._core.cancel()
         await self._tasks.cancel()
+        await self._log_file.flush()
         if self._is_leaving:
             self._supervisor.ending("", "", final=False, for_upgrade=True)
             return 0
@@ -119,6 +127,7 @@ class _Daemon:
         if Cause.ALREADY_RUNNING not in causes and not is_on_trial:
             with contextlib.suppress(OSError, UnicodeError, asyncio.TimeoutError):
                 await asyncio.wait_for(in_thread(lambda: self._record(outcome)), _RETRY_INTERVAL)
+        await self._log_file.flush()
         return records.EXIT_STATUS[outcome.state]
 
     async def _live(self) -> None:
@@ -127,6 +136,7 @@ class _Daemon:
                 shell = await self._start(await self._set_up(), stack)
                 outcome = await shell.outcome
                 await shell.store.flush()
+                await self._stopper.finish()
         except TrtdError as error:
             outcome = Outcome("refused", error.findings)
         self._end(outcome)
@@ -166,12 +176,15 @@ class _Daemon:
             await self._claim(spec, host, make_path)
         store = Store(folders.member_state(spec, host))
         await in_thread(store.load)
+        tasks.supervise(lambda: self._log_file.keep(store.folder))
         with contextlib.suppress(OSError):
             await in_thread(lambda: self._record(Outcome("stopped")))
+            await in_thread(lambda: folders.link_spec(spec.path))
 
         shell = Shell(spec, host, store, tasks, self._supervisor)
+        self._stopper = Stopper(shell, tasks, self._on_signal)
         handlers, metrics, address = (
-            RequestHandlers(shell, tasks),
+            RequestHandlers(shell, tasks, self._stopper),
             Metrics(shell),
             own_address(spec, host),
         )
@@ -184,6 +197,7 @@ class _Daemon:
         await stack.enter_async_context(control)
         health = self._health = HealthServer(self._supervisor, tasks, metrics.text)
         tasks.supervise(lambda: health.serve(address, spec.ports.health, shell.warn))
+        tasks.supervise(lambda: last_lines_sender.run(shell, self._log_file))
         if program := self._supervisor.program:
             tasks.supervise(lambda: installation_watch.watch(Path(program), shell.warn))
         shell.observers += [

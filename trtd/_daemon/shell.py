@@ -221,10 +221,16 @@ class Shell:
         *,
         trusted: bool = True,
         key: ClusterKey | None = None,
+        asker: protocol.Asker | None = None,
     ) -> bytes:
         """Return another member's answer. Raises OSError if none has come in those seconds."""
         question = protocol.question(
-            request, host=host, deployment=self.spec.name, trusted=trusted, seconds=seconds
+            request,
+            host=host,
+            deployment=self.spec.name,
+            trusted=trusted,
+            seconds=seconds,
+            asker=asker,
         )
         try:
             return await asyncio.wait_for(self.mesh_manager.ask(host, question, key), seconds)

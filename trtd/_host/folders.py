@@ -24,6 +24,7 @@ _SHARED_TEMPORARY = Path("/tmp")
 _LONGEST_RUN_PARENT = 35  # bytes, which makes 60 with the run folder's name
 RUNTIME_VARIABLE = "TRTD_RUNTIME_DIR"
 JOBS_VARIABLE = "TRTD_JOBS_DIR"
+_SPEC_LINK = ".spec"  # no host can have that name
 NODES_FOLDER = "nodes"  # beside a job's record
 
 
@@ -106,6 +107,20 @@ def deployment_state(spec_path: Path) -> Path:
         return spec_path.with_name(NODES_FOLDER)
     system, own = (root / deployment_key(spec_path) for root in state_roots())
     return system if _is_own(system) else own
+
+
+def link_spec(spec_path: Path) -> None:
+    """Note where a spec outside /etc/trtd is, for trtctl when it is given none. Raises OSError."""
+    link = deployment_state(spec_path) / _SPEC_LINK
+    if not (is_for_a_unit(spec_path) or job.is_record(spec_path) or link.is_symlink()):
+        link.parent.mkdir(parents=True, exist_ok=True)
+        link.symlink_to(spec_path)
+
+
+def linked_specs() -> list[Path]:
+    """Return the specs that `link_spec` has noted."""
+    links = (link for root in state_roots() for link in matches(root, f"*/{_SPEC_LINK}"))
+    return [link.readlink() for link in links if link.is_symlink()]
 
 
 def exit_folder(spec_path: Path, host: str | None) -> Path:

@@ -105,11 +105,15 @@ def _move_aside(log: Path, empty: Callable[[], None]) -> None:
 
 def tail(log: Path, limit: int) -> list[str]:
     """Return the whole lines in the last `limit` bytes, even if `cap` has just moved them aside."""
-    data = b""
-    for part in (log, older_part(log)):
-        with contextlib.suppress(OSError):
-            data = _end(part, limit - len(data)) + data
+    data = _last_bytes(log, limit)
     return data.decode(errors="replace").splitlines()[len(data) == limit :]
+
+
+def whole_tail(log: Path, limit: int) -> list[str]:
+    """Return what `tail` does, but no last line that is unfinished, and may hold half a secret."""
+    data = _last_bytes(log, limit)
+    whole = data[: data.rfind(b"\n") + 1]
+    return whole.decode(errors="replace").splitlines()[len(data) == limit :]
 
 
 def tail_since(log: Path, limit: int, start: int) -> list[str]:
@@ -136,6 +140,14 @@ def _sizes(folder: Path) -> dict[Path, int]:
         return {log: log.stat().st_size for log in folder.glob("*.log") if not log.is_symlink()}
     except OSError:
         return {}
+
+
+def _last_bytes(log: Path, limit: int) -> bytes:
+    data = b""
+    for part in (log, older_part(log)):
+        with contextlib.suppress(OSError):
+            data = _end(part, limit - len(data)) + data
+    return data
 
 
 def _end(log: Path, limit: int) -> bytes:

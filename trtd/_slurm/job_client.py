@@ -7,8 +7,9 @@ from pathlib import Path
 
 from trtd._causes import Cause
 from trtd._core.view import State
+from trtd._daemon import askers
 from trtd._daemon.client import ControlClient, NoDaemonError
-from trtd._daemon.protocol import Status
+from trtd._daemon.protocol import StartStop, Status
 from trtd._findings import Finding, TrtdError, refusal
 from trtd._host import folders
 from trtd._slurm import folder as job_folder
@@ -92,7 +93,7 @@ class JobClient:
             remedy = f"End it with `scancel {self.number}`."
             raise refusal(Cause.NOT_LAUNCHED, status.summary, remedy)
         if job_folder.ENDING not in folder.names():
-            reason = "An operator asked for it, with trtctl stop."
+            reason = askers.sentence(askers.own(StartStop()), "it, with trtctl stop")
             ending = job_folder.ending(status.deployment, "stopped", reason)
             folder.publish(job_folder.ENDING, ending)
 
@@ -166,8 +167,8 @@ def _has_lost_key(folder: JobFolder) -> bool:
 
 def _client(folder: JobFolder, path: Path) -> ControlClient | None:
     """Return a client for the members, or None once the first task to end has removed the key."""
+    from trtd._daemon.mesh_client import MeshClient
     from trtd._mesh import keys
-    from trtd._slurm.mesh_client import MeshClient
 
     record, heartbeat = (
         job.read_record(path),

@@ -7,7 +7,7 @@ from typing import Any
 
 def patch_plan(printed: str) -> dict[str, Any]:
     """Return the host's name in the specs, and lists of the deployments that run on it."""
-    every = json.loads(printed)["deployments"]
+    every = [each for each in json.loads(printed)["deployments"] if not each.get("remote")]
     running = {each["deployment"]: each for each in every if each["host"]}
     return {
         "host": next((each["host"] for each in running.values()), None),

@@ -1,0 +1,76 @@
+"""A host's last lines, as other hosts keep them for the incident of its loss. It all may block."""
+
+import contextlib
+import glob
+import os
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Literal
+
+import msgspec
+
+from trtd._causes import Cause
+from trtd._core.incidents import Incident
+from trtd._daemon import records
+from trtd._daemon.protocol import LastLines
+from trtd._planning.names import short_hash
+
+FOLDER = "last-lines"
+KEPT = 64
+
+
+class _Record(msgspec.Struct, frozen=True, kw_only=True):
+    version: Literal[1]
+    last_lines: LastLines
+
+
+def after(host: str, hosts: Sequence[str]) -> list[str]:
+    """Return the others, from the next in the list on. The first that answer keep its lines."""
+    place = hosts.index(host) if host in hosts else -1
+    return [each for each in (*hosts[place + 1 :], *hosts[: place + 1]) if each != host]
+
+
+def write(state_folder: Path, lines: LastLines) -> None:
+    """Store the lines in place of the last of that host and generation, if the disk can."""
+    with contextlib.suppress(OSError):  # the member warns of its state folder already
+        _write(state_folder / FOLDER, lines)
+
+
+def _write(folder: Path, lines: LastLines) -> None:
+    folder.mkdir(mode=0o750, parents=True, exist_ok=True)
+    path = folder / f"{short_hash(*map(str, _key(lines)))}.json"
+    is_new, draft = not path.exists(), path.with_suffix(".new")
+    draft.write_bytes(msgspec.json.encode(_Record(version=1, last_lines=lines)))
+    draft.replace(path)  # with no fsync, since a busy log changes it every second
+    for old in sorted(folder.glob("*.json"), key=os.path.getmtime)[:-KEPT] if is_new else ():
+        old.unlink(missing_ok=True)
+
+
+def read(state_folder: Path) -> list[LastLines]:
+    found = []
+    for name in glob.glob(f"{FOLDER}/*.json", root_dir=state_folder):
+        with contextlib.suppress(OSError, ValueError):
+            found.append(records.read(state_folder / name, _Record).last_lines)
+    return found
+
+
+def are_wanted(incident: Incident) -> bool:
+    return incident.fault.finding.cause == Cause.HOST_LOST and not incident.fault.lines
+
+
+def added(incidents: Iterable[Incident], kept: Iterable[LastLines]) -> list[Incident]:
+    """Return the incidents, each loss of a host with the newest lines that were kept of it."""
+    newest = {_key(each): each.lines for each in sorted(kept, key=lambda each: each.at)}
+
+    def completed(incident: Incident) -> Incident:
+        fault, generation = incident.fault, incident.generation
+        lines = newest.get((fault.host or "", generation.number, generation.head))
+        if not (lines and are_wanted(incident)):
+            return incident
+        return msgspec.structs.replace(incident, fault=msgspec.structs.replace(fault, lines=lines))
+
+    return list(map(completed, incidents))
+
+
+def _key(lines: LastLines) -> tuple[str, int, str]:
+    return lines.host, lines.generation.number, lines.generation.head
