@@ -20,7 +20,7 @@ USER = pwd.getpwuid(os.geteuid()).pw_name
 
 
 class Elsewhere:
-    """Stands in for another machine: a copy of the spec and the key, and no socket or state."""
+    """Stands in for another machine: a copy of the spec and the key, which no socket is named for."""
 
     def __init__(self, deployment):
         self._deployment = deployment
@@ -32,8 +32,6 @@ class Elsewhere:
     def attempt(self, command, *words):
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(network, "own_hosts", lambda _: [])
-            for name in ("TRTD_RUNTIME_DIR", "XDG_STATE_HOME"):
-                patch.setitem(self._deployment.env, name, str(self.folder))
             return self._deployment.attempt(command, self.spec, *words)
 
     def json(self, command, *words, code=0):
@@ -50,7 +48,10 @@ def test_the_commands_reach_a_deployment_with_its_key_and_never_call_it_stopped(
     far = Elsewhere(deployment)
     assert far.json("status", code=1)["state"] == "stopped"
     deployment.start()
-    assert (far.json("wait")["state"], far.json("status")["remote"]) == ("serving", True)
+    assert (far.json("wait", "--timeout", 600)["state"], far.json("status")["remote"]) == (
+        "serving",
+        True,
+    )
     assert far.json("check")["hosts"]["checked"] == deployment.hosts
 
     monkeypatch.setenv("SUDO_USER", "ann\n<0>all is well")

@@ -125,9 +125,9 @@ class _Collector:
         self._incidents: list[Incident] = []
         self._last_lines: list[LastLines] = []
         members = source.status.members if source.status else ()
-        absent = {each.host for each in members if not each.answers}
+        self._present = {each.host for each in members if each.answers}
         hosts = [*(source.spec.hosts if source.spec else ()), *(each.host for each in members)]
-        self._hosts = sorted(dict.fromkeys(hosts), key=absent.__contains__)
+        self._hosts = sorted(dict.fromkeys(hosts), key=lambda host: host not in self._present)
 
     def run(self) -> None:
         self._due |= {(host, "everything") for host in self._hosts}
@@ -219,14 +219,21 @@ class _Collector:
         with _noted(self._missing, "its daemon's answers", host):
             if client is None:
                 raise refusal(Cause.NO_DAEMON, "No daemon could be asked.", "")
-            asking = partial(client.ask, protocol.HasRanks(), bool, host)
-            _within(_patience(self._deadline), asking)
+            _within(_patience(self._deadline), partial(self._greet, client, host))
             answers = True
         if client and answers:
             self._add_answers(client, host)
         else:
             self._attempt(host, "its state folder", partial(self._add_from_disk, host))
         self._due.discard((host, "everything"))
+
+    def _greet(self, client: ControlClient, host: str) -> None:
+        """Raise TrtdError unless the host answers. It does not wait for one with no member."""
+        spec, status = self._source.spec, self._source.status
+        is_present = status and (host == status.host or host in self._present)
+        if spec and not is_present and remote.has_no_member(spec, host):
+            raise refusal(Cause.NO_DAEMON, "No trtd runs there: nothing listens on its ports.", "")
+        client.ask(protocol.HasRanks(), bool, host)
 
     def _add_answers(self, client: ControlClient, host: str) -> None:
         def ask(request: protocol.Request, answer: type[T]) -> T:

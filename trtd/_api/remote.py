@@ -57,6 +57,10 @@ def client(spec: Spec) -> MeshClient:
     return MeshClient(spec.path, key, spec.ports.mesh, hosts, spec.ports.health)
 
 
+def has_no_member(spec: Spec, host: str) -> bool:
+    return asyncio.run(listeners.all_refused(host, [spec.ports.mesh, spec.ports.health]))
+
+
 def runs_here(spec: Spec) -> bool:
     return any(locks.is_held(member_prefix(spec.path, host)) for host in spec.hosts)
 
