@@ -20,7 +20,7 @@ USER = pwd.getpwuid(os.geteuid()).pw_name
 
 
 class Elsewhere:
-    """Stands in for another machine: a copy of the spec and the key, which no socket is named for."""
+    """Stands in for another machine: copies of the spec and the key, with no socket or state."""
 
     def __init__(self, deployment):
         self._deployment = deployment
