@@ -55,7 +55,9 @@ class HostFiles:
     def _logs(self) -> tuple[dict[str, Path], tuple[str, ...]]:
         """Return the logs by name, and the names of the generations that are too old."""
         own = self.folder / log_file.NAME
-        paths = {own.name: own} if own.exists() or logs.older_part(own).exists() else {}
+        paths = {own.name: own} if logs.older_part(own).exists() else {}
+        # A Slurm job's task keeps a log here too, which has the supervisor's lines.
+        paths |= {printable(log.name): log for log in folders.matches(self.folder, "*.log")}
         newest = {
             self._name(logs.folder_of(logs.root_of(self.folder, replica), number)): folder
             for replica, number, folder in self.in_use
