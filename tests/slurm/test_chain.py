@@ -13,6 +13,7 @@ from trtd._api import operate
 from trtd._core.persistent_state import PersistentState
 from trtd._core.view import View
 from trtd._daemon import records
+from trtd._daemon.mesh_client import MeshClient
 from trtd._findings import TrtdError, refusal
 from trtd._host import folders
 from trtd._mesh import keys
@@ -21,7 +22,6 @@ from trtd._slurm import folder as job_folder
 from trtd._slurm.allocation import Allocation
 from trtd._slurm.folder import JobFolder
 from trtd._slurm.job_client import JobClient
-from trtd._slurm.mesh_client import MeshClient
 from trtd._slurm.predecessor import NotNeededError, Predecessor
 from trtd._slurm.renewal_policy import Progress
 from trtd._spec.reader import read_spec
