@@ -21,7 +21,8 @@ _SHAPES = [
     for shape in (
         rf"""(?i)(?:(?:api|access|private|secret|account)[_-]?keys?|token|secret|passw(?:or)?d)"""
         rf"""\\?["']?\s?[=:]\s?\[?\\?["']?({_VALUE})""",
-        rf"""(?i)--(?=[a-z])[\w-]{{0,40}}(?:-key|token|secret|password)["']?,? ["']?(?!-)({_VALUE})""",
+        rf"""(?i)--(?=[a-z])[\w-]{{0,40}}(?:-key|token|secret|password)"""
+        rf"""["']?,? ["']?(?!-)({_VALUE})""",
         r"(?i)(?:bearer|authorization: basic) ([\w.~+/=-]{8,})",
         r"://[^/\s:@]*:([^/\s]+)@",
         r"restricted-(?:protocol|api)[= ][\w,-]+:[^=\s]+=(\S+)",  # Triton's header for access
