@@ -93,6 +93,7 @@ def test_a_stop_lets_requests_finish_and_no_spare_takes_over(deploy):
     deployment.ranks.holds_drains = True
     done = deployment.attempt("stop", deployment.spec, "--timeout", 5)
     assert (done.returncode, "goes on stopping" in done.stderr) == (1, True)
+    assert "have stopped" not in done.stdout
     assert [each.poll() for each in deployment.daemons.values()] == [None, None, 0, 0]
 
     deployment.ranks.holds_drains = False

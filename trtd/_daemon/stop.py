@@ -42,6 +42,7 @@ class Stopper:
 
     def start(self, asker: protocol.Asker | None) -> None:
         if self._running is None:
+            self._stopping = set(self._shell.spec.hosts)
             self._running = self._tasks.start(self._run(asker))
 
     def progress(self) -> protocol.StopProgress:
@@ -67,7 +68,6 @@ class Stopper:
 
     async def _run(self, asker: protocol.Asker | None) -> None:
         shell = self._shell
-        self._stopping = set(shell.spec.hosts)
         for hosts in in_order(await self._whole_view(), shell.spec.hosts):
             await asyncio.gather(*(self._tell(host, asker) for host in hosts))
         self._has_told_all = True
