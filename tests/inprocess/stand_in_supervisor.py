@@ -86,6 +86,6 @@ class StandInSupervisor:
             case "own":
                 self._owned, self.inheritance["run_folder"] = message, message["run_folder"]
             case "ping" if message["verdicts"] is not None:
-                self._last_ping = self._loop.time()
+                self._last_ping, self.is_reloading = self._loop.time(), message["reloading"]
                 until = self._last_ping + policy.verdicts_last(message["host_timeout"])
                 self._health.believe(message["verdicts"], until)

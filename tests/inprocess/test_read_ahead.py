@@ -48,6 +48,8 @@ def test_the_old_revision_serves_until_the_new_one_is_read(deploy, tiny, may_rea
             deployment.until(lambda status: warmth(status) == [0] * 2, "the reading to begin")
             clock.sleep(30)  # longer than a trial may make no progress
             assert deployment.ask(before) == versions.old_answer
+            # So `systemctl reload` waits too, though the model serves.
+            assert deployment.daemons[before["host"]].supervisor.is_reloading
         finally:
             may_read.set()
         reloading.result()

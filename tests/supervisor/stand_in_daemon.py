@@ -65,6 +65,7 @@ class _Daemon:
         while not self.is_stopping or self.does("drain"):
             verdicts = None if self.does("never confirm") else {"/ready": [True, "ready"]}
             fields = {"status": "Serving.", "stopping": self.is_stopping, "serving": True}
+            fields["reloading"] = self.does("reload")
             self.say("ping", **fields, host_timeout=self.host_timeout, verdicts=verdicts)
             self.at("serving")
             if select.select([self.link], [], [], 0.05)[0]:

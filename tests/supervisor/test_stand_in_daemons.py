@@ -269,6 +269,10 @@ def test_only_the_supervisor_talks_to_systemd_and_a_restart_is_no_news_to_it(sta
         member = start(NOTIFY_SOCKET=address, WATCHDOG_USEC="8000000")
         hear("READY=1")
         assert heard[0] == "WATCHDOG=1\nEXTEND_TIMEOUT_USEC=8000000"
+        while heard[-1] != "WATCHDOG=1":  # the model serves, so there is nothing to wait for
+            heard.append(systemd.recv(4096).decode())
+        member.does("reload")
+        hear("EXTEND_TIMEOUT_USEC")
         assert "NOTIFY_SOCKET" not in member.signal_daemon(signal.SIGKILL)["env"]
         member.process.terminate()
         hear("STATUS=Stopped.")

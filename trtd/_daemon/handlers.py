@@ -60,6 +60,8 @@ class RequestHandlers:
                 "Only root, and the user or group that runs trtd, may do this.",
                 "Use sudo, or join that group, which is `trtd` under systemd.",
             )
+        if isinstance(request, protocol.OfReload):
+            self._shell.reload_followed_at = self._shell.now()
         own, asker = self._shell.host, None
         if what := askers.change(request, question.host or own):
             asker = await self._name_asker(user, question.asker)

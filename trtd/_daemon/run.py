@@ -45,6 +45,7 @@ from trtd._words import local_time, one_line, printable
 
 _PING_INTERVAL = 0.25
 _RESUME_SECONDS = 10.0  # for which a stop waits until a successor has taken over the ranks
+_RELOAD_SECONDS = 20.0  # for which a command that asks nothing still counts as following a reload
 _RETRY_INTERVAL = 2.0
 _TIDY_DELAY = 0.25  # after the first token, so that no recovery waits for it
 _OWN_FAULT_SHOWN = 600.0  # seconds for which status shows that a side task has failed
@@ -263,6 +264,8 @@ class _Daemon:
             self._summary,
             stopping=self._is_stopping,
             serving=view.state == "serving",
+            reloading=bool(view.rollout)
+            or shell.now() - shell.reload_followed_at < _RELOAD_SECONDS,
             host_timeout=shell.spec.timeouts.host,
             verdicts=self._verdicts,
         )

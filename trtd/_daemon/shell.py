@@ -69,6 +69,7 @@ class Shell:
         self.runs = before.runs if before else ()  # of the reloads that this member coordinates
         self.has_resumed = asyncio.Event()  # it has all that the last daemon had read of the model
         self._adopted: staging.StagedSettings | None = None  # the mesh takes up its key a bit later
+        self.reload_followed_at = float("-inf")  # when a command here last asked about a reload
         self.launch: Launch | None = None
         self._heir: Shell | None = None  # the copy that has taken over the launch
         self.copies: dict[str, Shell] = {}  # of replicas on this host, by their ids

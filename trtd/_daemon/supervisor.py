@@ -126,13 +126,14 @@ class Supervisor:
         *,
         stopping: bool,
         serving: bool = False,
+        reloading: bool = False,
         host_timeout: float | None = None,
         verdicts: Verdicts | None = None,
     ) -> None:
         """Show that the loop runs. The first ping with verdicts says "I am back and well"."""
         self.is_on_trial &= verdicts is None
         fields = {"status": status[:4000], "stopping": stopping, "serving": serving}
-        fields |= {"host_timeout": host_timeout, "verdicts": verdicts}
+        fields |= {"reloading": reloading, "host_timeout": host_timeout, "verdicts": verdicts}
         with contextlib.suppress(OSError):  # the next one makes up for it
             protocol.send(self._link, {"kind": "ping", **fields})
 

@@ -180,6 +180,7 @@ class _Supervisor:
         daemon.host_timeout = self._host_timeout = message["host_timeout"]
         self._health.believe(message["verdicts"], now + policy.verdicts_last(self._host_timeout))
         self._notifier.serving(message["serving"])
+        self._notifier.is_reloading = message.get("reloading", False)
         if daemon.well_since is None:
             daemon.well_since, self._command = now, daemon.command
             if daemon.is_on_trial:

@@ -23,6 +23,7 @@ class Notifier:
         self._interval = min(_WATCHDOG_INTERVAL, int(self._extension) / 4e6)
         self._next_ping = 0.0
         self._status = ""
+        self.is_reloading = False
         self._ready = False
         self._serving = False
         self._stopping = False
@@ -31,7 +32,8 @@ class Notifier:
         """Ping the watchdog, if that is due."""
         if now >= self._next_ping:
             self._next_ping = now + self._interval
-            in_transit = self._stopping or not self._serving  # a start, a reload or a stop may wait
+            # A start, a reload and a stop may each wait for longer than the unit's timeouts.
+            in_transit = self._stopping or self.is_reloading or not self._serving
             extension = f"\nEXTEND_TIMEOUT_USEC={self._extension}" if in_transit else ""
             self._notify(f"WATCHDOG=1{extension}")
 
