@@ -19,6 +19,7 @@ from trtd._host import gpu_readings, gpus
 from trtd._planning.layout import HostPlacement, Layout
 from trtd._planning.planner import plan
 from trtd._servers.registry import launcher_for
+from trtd._servers.snapshot import ModelOutline
 
 
 class Collective:
@@ -50,6 +51,7 @@ class Collective:
         return self._result
 
     async def obey(self, order: Order) -> HostProgress:
+        await self._shell.has_resumed.wait()
         participant, shell = self._participant, self._shell
         if participant is None or participant.generation != order.generation:
             if order.end:
@@ -58,6 +60,8 @@ class Collective:
                 raise _refusal(
                     "This host is not ready for a test, or is still in another.", shell.host
                 )
+            if isinstance(shell.launch_inputs.model, ModelOutline):
+                raise _refusal("This host no longer has the files of its model.", shell.host)
             if order.nccl and self._has_grant():
                 return HostProgress(released=True, no_gpus=_IN_USE)
             participant = self._participant = Participant(

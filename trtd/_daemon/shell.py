@@ -399,6 +399,9 @@ class Shell:
                 with contextlib.suppress(TrtdError):
                     found = await staging.snapshot_of(partial(self.snapshots.find, self.spec, each))
                     self.snapshots.put(each.key, self.snapshots.get(each.key) or found)
+                    inputs = self.launch_inputs
+                    if inputs and inputs.snapshot.revision == found.revision:  # only its outline
+                        self.launch_inputs = dataclasses.replace(inputs, snapshot=found)
         finally:
             self.has_resumed.set()
 
