@@ -130,3 +130,12 @@ def test_one_reload_adds_the_key_and_rolls_out_a_revision(deploy, tiny):
     status = all_serving(deployment, 1)
     assert (deployment.ask(status), status["head"]) == (versions.new_answer, deployment.hosts[2])
     assert (deployment.ranks.loads, deployment.ranks.drains, deployment.incidents()) == (2, 1, [])
+
+
+def test_a_drain_whose_new_copy_keeps_failing_says_so_and_leaves_the_old_one(deploy):
+    deployment = deploy(ranks=1, size=2, replicas=1).start()
+    before = all_serving(deployment, 1)
+    deployment.ranks.damaged_hosts = {deployment.hosts[1]}
+    drain = deployment.attempt("drain", before["head"], deployment.spec, "--timeout", "40")
+    assert (drain.returncode, "launches of replica 1 in a row" in drain.stderr) == (1, True)
+    assert pids(before)[0] in [rank.pid for rank in deployment.ranks.running()]

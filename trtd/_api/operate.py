@@ -84,10 +84,15 @@ def set_drained(daemon: Daemon, host: str) -> list[Finding]:
 def wait_until_drained(daemon: Daemon, host: str, timeout: float | None) -> None:
     """Wait until the host itself says that it has no ranks.
 
-    The head's word would not do: it forgets the ranks of a host that cannot end them.
+    The head's word would not do: it forgets the ranks of a host that cannot end them. A replica
+    stays for as long as the copy that is to replace it fails, so that ends the wait.
     """
-    deadline = Deadline(timeout)
+    deadline, watch = Deadline(timeout), waiting.FailureWatch()
     while daemon.client.ask(protocol.HasRanks(), bool, host):
+        status = daemon.client.status() if daemon.status.wanted_replicas else daemon.status
+        if status.rollout and status.rollout.is_stuck and (failure := watch.judge(status, None)):
+            message = f"This host is drained, but still has ranks. {failure.message}"
+            raise refusal(failure.cause, message, failure.remedy, host)
         if deadline.has_passed:
             message = f"This host is drained, but still has ranks after {timeout:g} s."
             raise refusal(Cause.SHUTDOWN_TIMEOUT, message, _SEE_STATUS, host)

@@ -22,6 +22,8 @@ TEARDOWN_TIMEOUT = 20.0  # for a host's processes to go after SIGKILL
 DRAIN_MARGIN = 5.0  # beyond stop_timeout, for Triton to unload its models
 SETTLE_TIME = 60.0  # of serving, which ends a streak of failures
 
+# Each failed claim restarts the head's timeouts, so hosts also count as unable after this many.
+FAILED_CLAIMS = 3
 FEW_HOSTS = 16  # with more, a head saves on the work and the bytes that grow with their number
 _IDENTITY_TEXT_LIMIT = 200
 

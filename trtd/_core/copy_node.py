@@ -5,7 +5,7 @@ from dataclasses import replace
 import msgspec
 
 from trtd._core import incidents, node
-from trtd._core.config import OVERDUE, Config
+from trtd._core.config import FAILED_CLAIMS, OVERDUE, Config
 from trtd._core.head import supervision
 from trtd._core.head.membership import Membership
 from trtd._core.head.state import Head
@@ -18,6 +18,7 @@ from trtd._core.targets import Target
 from trtd._core.view import View
 from trtd._findings import errors
 from trtd._planning.blocks import PlacementConstraints
+from trtd._planning.inventory import Gpu
 
 
 def start(copy: Copy, config: Config, of_member: PersistentState, now: float) -> Node:
@@ -67,10 +68,9 @@ def state_of(copy: Copy, of_copy: Node, now: float) -> CopyState:
         else None,
         incident=last if stage < Stage.READY else None,
         is_unfit=_is_unfit(copy, member, config.host),
+        taken_gpus=_taken_gpus(member),
         is_lingering=_is_lingering(member),
-        is_stuck=head is not None
-        and head.unschedulable
-        and now - head.since >= config.timeouts.gather,
+        is_stuck=_is_stuck(copy, of_copy, now),
         view=view if is_head else None,
     )
 
@@ -124,8 +124,21 @@ def _is_unfit(copy: Copy, member: Member, host: str) -> bool:
     if member.grant or offer is None:
         return False
     findings = (*offer.findings, *(offer.head_findings if host == copy.layout.head else ()))
-    usable = {gpu.id for gpu in offer.gpus if not (gpu.taken or gpu.holders)}
-    return bool(errors(findings)) or not copy.gpus_on(host) <= usable
+    return bool(errors(findings)) or not copy.gpus_on(host) <= {gpu.id for gpu in offer.gpus}
+
+
+def _taken_gpus(member: Member) -> tuple[Gpu, ...]:
+    gpus = member.inventory.gpus if member.inventory and member.grant is None else ()
+    return tuple(gpu for gpu in gpus if gpu.taken or gpu.holders)
+
+
+def _is_stuck(copy: Copy, of_copy: Node, now: float) -> bool:
+    """Whether the head has long had no plan, or this host keeps failing to prepare its ranks."""
+    head, member = of_copy.head, of_copy.member
+    if head and head.unschedulable and now - head.since >= of_copy.config.timeouts.gather:
+        return True
+    claims = member.persistent.highest_generation - max(copy.after, member.last_launched)
+    return bool(member.inventory_cache.prepare_errors) and claims >= FAILED_CLAIMS
 
 
 def _is_lingering(member: Member) -> bool:

@@ -54,7 +54,8 @@ def of_leader(
     head: Head, phase: Leading, config: Config, persistent: PersistentState, now: float
 ) -> View:
     """Return the deployment's status as its leader knows it."""
-    goal, answering = leader.goal_of(head, config, now), head.membership.answering(config, now)
+    goal = leader.goal_of(head, phase, config, now)
+    answering = head.membership.answering(config, now)
     copies = phase.copies
     views = {_replica(each, goal): each for each in copies}
     replicas = _with_missing(list(views), goal.replicas)
@@ -250,8 +251,7 @@ def _of_the_pool(
         yield from wait.shortage if not placed else (each for each in wait.shortage if each.where)
     if wait.shortage is not None and placed:
         yield rollout.too_few(len(placed), goal.replicas)
-    is_loading = any(each.stage in (Stage.LOADING, Stage.READY) for each in copies)
-    if not is_loading and (held := rollout.held(wait)):
+    if not any(each.is_about_to_serve for each in copies) and (held := rollout.held(wait)):
         yield held.as_warning()
     yield from (each.as_warning() for each in errors(wait.no_room or ()))
     spares = {

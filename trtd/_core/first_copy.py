@@ -67,4 +67,5 @@ def without_ranks(member: Member, copy: Copy) -> Member:
 def as_leader(head: Head, config: Config, now: float) -> Head:
     """Return the head as a leader. It forgets the old reports, which know of no copy."""
     phase = leader.begin(frozenset(head.membership.answering(config, now)), (), now)
+    phase = replace(phase, before_trial=frozenset([1]))
     return Head(phase=phase, since=now, membership=Membership(target=head.membership.target))

@@ -203,11 +203,12 @@ def given_up(
     revision, fallback = target.launch_config.revision, target.fallback
     failed = f"Revision {revision} gave no token after its reload"
     fix = "Fix it or put the old one back"
-    if served:
-        failed = f"Revision {revision} failed during its rollout"
-    elif not launched:
-        failed = f"The hosts were not able to launch revision {revision}, which was never tried"
+    if not launched:
+        how_far = " for every replica" if served else ", which was never tried"
+        failed = f"The hosts were not able to launch revision {revision}{how_far}"
         fix = "Fix what the other findings name"
+    elif served:
+        failed = f"Revision {revision} failed during its rollout"
     if fallback:
         finding = Finding(
             cause=Cause.RELOAD_ROLLED_BACK,

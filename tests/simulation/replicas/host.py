@@ -35,6 +35,8 @@ class Host:
         self.settings = world.settings
         self.condition = None  # a finding that a survey makes
         self.fails_loads = False
+        self.fails_prepares = False  # which no survey foresees
+        self.taken = set()  # the indexes of the GPUs that another deployment has
         self.has_other_server = False
         self.daemon = self.outcome = None
         self.ranks = []
@@ -54,9 +56,16 @@ class Host:
         return True
 
     def inventory(self, launch_config, gpus=None):
+        """Of a copy's `gpus`, or else of all, where those of this host's copies count as free."""
+        copies = self.daemon.node.member.copies if self.daemon and gpus is None else ()
+        own = {gpu for each in copies for gpu in each.copy.gpus_on(self.name)}
         return Inventory(
-            gpus=tuple(gpu for gpu in self.gpus if gpus is None or gpu.id in gpus),
-            shape=self._world.shape,
+            gpus=tuple(
+                msgspec.structs.replace(gpu, taken=gpu.index in self.taken and gpu.id not in own)
+                for gpu in self.gpus
+                if gpus is None or gpu.id in gpus
+            ),
+            shape=self._world.shapes.get(launch_config.revision, self._world.shape),
             revision=launch_config.revision,
             findings=(finding(self.condition),) if self.condition else (),
         )

@@ -79,7 +79,9 @@ class Ranks:
         host.ranks.append(self)
         self._probing = None
         self._is_releasing = False
-        self._clock.after(_SOON, self._emit, events.Prepared(generation))
+        failed = events.NotPrepared(generation, (finding("shm-too-small"),))
+        prepared = failed if host.fails_prepares else events.Prepared(generation)
+        self._clock.after(_SOON, self._emit, prepared)
 
     def perform(self, action):
         generation = self.job.generation

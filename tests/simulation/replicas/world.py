@@ -51,6 +51,7 @@ class World:
     def __init__(self, hosts, replicas, *, ranks=2, gpus=1, seed=0):
         self.names = tuple(f"h{number + 1}" for number in range(hosts))
         self.shape = Shape(tp=1, pp=ranks, kind="other")
+        self.shapes = {}  # of the revisions that have another
         self.settings = Settings(self.names, Timeouts(min_ready_time=5), replicas=replicas)
         self.least_wanted = replicas
         self.restarts = Restarts(max_backoff=8)

@@ -64,6 +64,9 @@ def _observe(
         stage = min(stage, Stage.READY)
     overdue = (host for host in silent if now - heard_at[host] >= config.timeouts.host)
     lost = tuple(overdue) if stage < Stage.READY else ()
+    if not states and not lost:  # it may well serve on while its daemons are away
+        last = max((each.state.stage for each in parts.values()), default=Stage.IDLE)
+        stage = min(last, Stage.STALLED)
     incident = reduce(incidents.newer, (each.state.incident for each in parts.values()), None)
     running = next(filter(None, (each.state.generation for each in parts.values())), None)
     if lost and running and not incidents.is_past(running, incident):
@@ -84,6 +87,12 @@ def _observe(
         unfit=tuple(host for host, each in states.items() if is_stuck and each.is_unfit),
         is_unplaced=stage is Stage.IDLE
         and any(_is_unplaced(copy, host, leaving, membership) for host in reports),
+        taken_gpus=tuple(
+            (host, gpu)
+            for host, each in states.items()
+            if is_stuck or copy.id in leaving
+            for gpu in each.taken_gpus
+        ),
         drained=tuple(host for host, report in reports.items() if report.drained),
         view=of_head.view if of_head else None,
     )

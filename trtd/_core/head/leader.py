@@ -7,6 +7,8 @@ its members' reports, so any other member can take its place at any moment.
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
+import msgspec
+
 from trtd._core import incidents, targets
 from trtd._core.config import CLAIM_TIMEOUT, FEW_HOSTS, HEARTBEAT, SILENCE, Config
 from trtd._core.head import copy_reports, scheduling, state
@@ -20,10 +22,12 @@ from trtd._core.replicas.placement import Pool, Room
 from trtd._core.replicas.rollout import Goal, Start, Step, Wait
 from trtd._core.view import ReplicaView
 from trtd._findings import Finding, errors
+from trtd._planning.inventory import Inventory
 from trtd._planning.names import Generation, short_hash
 from trtd._planning.planner import plan
 
 _STEPS_AT_ONCE = 8  # each may take a plan over all hosts, and the daemon must stay responsive
+_UNFIT_SECONDS = 60.0  # for which a host is avoided that could not launch a copy
 _HAS_RANKS = ("loading", "serving", "stalled")
 
 
@@ -64,7 +68,7 @@ def lead(head: Head, phase: Leading, config: Config, now: float, *, is_tick: boo
     if own is None or not _has_gathered(head, phase, config, now):
         return replace(head, phase=replace(phase, orders={}))
     head, phase = _judge_trial(head, replace(phase, has_gathered=True), config, now)
-    goal, pool = goal_of(head, config, now), pool_of(head, config, now)
+    goal, pool = goal_of(head, phase, config, now), pool_of(head, phase, config, now)
     # The leader's own member answers at once, so with no limit a wrong rule could loop for ever.
     for _ in range(_STEPS_AT_ONCE if now > phase.stepped_at else 0):
         step = rollout.next_step(goal, phase.copies, pool)
@@ -80,29 +84,38 @@ def lead(head: Head, phase: Leading, config: Config, now: float, *, is_tick: boo
     return replace(head, phase=replace(phase, orders=_orders(head, phase)))
 
 
-def goal_of(head: Head, config: Config, now: float) -> Goal:
+def goal_of(head: Head, phase: Leading, config: Config, now: float) -> Goal:
+    """Return what should serve."""
     assert config.replicas
     membership = head.membership
     target = membership.target
-    inventories = () if target else membership.inventories(config, now).values()
+    inventories = () if target else _inventories(head, config, now).values()
     return Goal(
         replicas=config.replicas,
         target=target,
         revisions=frozenset(each.revision for each in inventories if each.revision),
         restarted_after=membership.restarted_after,
+        before_trial=phase.before_trial,
     )
 
 
-def pool_of(head: Head, config: Config, now: float) -> Pool:
+def pool_of(head: Head, phase: Leading, config: Config, now: float) -> Pool:
+    """Return the hosts that could take a copy now."""
     membership = head.membership
-    answering, inventories = membership.answering(config, now), membership.inventories(config, now)
+    answering, inventories = membership.answering(config, now), _inventories(head, config, now)
     drained = {host for host, each in membership.heard.items() if each.report.drained}
     is_surveyed = all(host in inventories or host in drained for host in answering)
+    # A member shows the GPUs of its copies as free. Only a copy can tell that they are not.
+    for host, taken in (one for each in phase.copies for one in each.taken_gpus):
+        if inventory := inventories.get(host):
+            gpus = tuple(taken if gpu.id == taken.id else gpu for gpu in inventory.gpus)
+            inventories[host] = msgspec.structs.replace(inventory, gpus=gpus)
     return Pool(
         inventories=inventories,
         constraints=membership.constraints(config),
         slots=config.slots,
         set_aside=tuple(each.set_aside for each in answering.values() if each.set_aside),
+        unfit=frozenset(phase.unfit),
         reading_ahead=frozenset(membership.reading_ahead(answering, now)),
         is_surveyed=is_surveyed,
         is_whole=all(host in answering or host in drained for host in config.hosts),
@@ -118,7 +131,7 @@ def may_drain(head: Head, phase: Leading, config: Config, host: str, now: float)
         return True
     if any(each.stage >= Stage.READY for each in live if each not in concerned):
         return True
-    pool = pool_of(head, config, now)
+    pool = pool_of(head, phase, config, now)
     return isinstance(placement.find(pool, (), (), replica=0, without=hosts), Room)
 
 
@@ -133,8 +146,18 @@ def would_interrupt(
     if not without and any(each.copy.replica != serving[0].replica for each in live):
         return False  # the rollout waits for that other replica, and only a drain would not
     staying = [each.copy for each in live]
-    room = placement.find(pool_of(head, config, now), staying, (), replica=0, without=without)
-    return not isinstance(room, Room)
+    pool = pool_of(head, phase, config, now)
+    return not isinstance(placement.find(pool, staying, (), replica=0, without=without), Room)
+
+
+def _inventories(head: Head, config: Config, now: float) -> dict[str, Inventory]:
+    """Return the hosts' inventories, but none for a stored rollback that a reload has ended."""
+    membership = head.membership
+    return {
+        host: inventory
+        for host, inventory in membership.inventories(config, now).items()
+        if membership.target or not membership.heard[host].report.target
+    }
 
 
 def _observing(head: Head, phase: Leading, config: Config, now: float) -> Leading:
@@ -157,6 +180,8 @@ def _observing(head: Head, phase: Leading, config: Config, now: float) -> Leadin
     for each in copies:
         if each.running and not each.is_retiring:
             running[each.copy.replica] = Running(each.running, each.copy.layout.revision)
+    unfit = {host: at for host, at in phase.unfit.items() if now - at < _UNFIT_SECONDS}
+    unfit |= {host: now for each in copies for host in each.unfit}
     generation = max(phase.generation, head.membership.highest_generation())
     return replace(
         phase,
@@ -164,6 +189,7 @@ def _observing(head: Head, phase: Leading, config: Config, now: float) -> Leadin
         ordered=ordered,
         retired=retired,
         running=running,
+        unfit=unfit,
         generation=generation,
     )
 
@@ -215,6 +241,8 @@ def _new_copy(
         assert surveyed  # with no target, every member that has an inventory reports it
         launch_config = surveyed
     incident = old.incident if old else _vanished(head, phase, start.replica, config, now)
+    if incident and start.is_planned:  # an operator's order ends the back-off
+        incident = incident.as_retried()
     since_change = max(
         membership.restarted_after, membership.target.after if membership.target else 0
     )
@@ -246,19 +274,20 @@ def _vanished(
 
 def _judge_trial(head: Head, phase: Leading, config: Config, now: float) -> tuple[Head, Leading]:
     """Make the first revision that serves the target, and end a later one's trial."""
-    target, goal = head.membership.target, goal_of(head, config, now)
+    target, goal = head.membership.target, goal_of(head, phase, config, now)
     newest = phase.generation
     if target is None or not target.on_trial:
-        live = (each for each in phase.copies if not each.is_retiring)
+        live = [each for each in phase.copies if not each.is_retiring]
         serving = (each.copy for each in live if each.stage >= Stage.READY)
         if first := next((c for c in serving if target is None or goal.is_target(c)), None):
             head = _with_target(head, targets.settled(target, first.launch_config, newest))
-        return head, replace(phase, busy_at=now)
+        replicas = frozenset(each.copy.replica for each in live)
+        return head, replace(phase, busy_at=now, before_trial=replicas)
     tried = [each for each in phase.copies if goal.is_target(each.copy)]
     # A rollback's target may have copies from before, whose faults say nothing of this trial.
     tried = [each for each in tried if each.copy.after >= target.after and not each.is_retiring]
+    has_served = any(each.has_served for each in tried)
     if failures := tuple(each.failure for each in tried if each.failure):
-        has_served = any(each.has_served for each in tried)
         back = targets.given_up(target, failures[:1], newest, launched=True, served=has_served)
         return _with_target(head, back), phase
     if rollout.is_trial_passed(goal, phase.copies):
@@ -272,7 +301,8 @@ def _judge_trial(head: Head, phase: Leading, config: Config, now: float) -> tupl
     if now - phase.busy_at < config.timeouts.gather + config.timeouts.host:
         return head, phase
     reasons = _obstacles(head, phase, config, now)
-    return _with_target(head, targets.given_up(target, reasons, newest, launched=False)), phase
+    back = targets.given_up(target, reasons, newest, launched=False, served=has_served)
+    return _with_target(head, back), phase
 
 
 def _is_busy(each: ObservedCopy, goal: Goal, idle_for: float, config: Config) -> bool:
@@ -287,7 +317,7 @@ def _is_busy(each: ObservedCopy, goal: Goal, idle_for: float, config: Config) ->
 
 def _obstacles(head: Head, phase: Leading, config: Config, now: float) -> tuple[Finding, ...]:
     """Return why a trial does not get on."""
-    of_copies = (each.view.findings for each in phase.copies if each.view and each.unfit)
+    of_copies = (each.view.findings for each in phase.copies if each.view and each.is_broken)
     return (
         *filter(None, [rollout.held(phase.wait)]),
         *errors(phase.wait.no_room or ()),

@@ -104,7 +104,9 @@ class Leading:
     stepped_at: float = float("-inf")  # when it last took a step
     made: int = 0  # copies, for their ids
     running: Mapping[int, Running] = field(default_factory=dict)  # as each replica was last seen
+    unfit: Mapping[str, float] = field(default_factory=dict)  # when a host last could not launch
     busy_at: float = 0.0  # when a trial last got on
+    before_trial: frozenset[int] | None = None  # the replicas. None if it began to lead in a trial
 
 
 @dataclass(frozen=True)

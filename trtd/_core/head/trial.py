@@ -3,13 +3,10 @@
 from dataclasses import replace
 
 from trtd._core import targets
-from trtd._core.config import Config
+from trtd._core.config import FAILED_CLAIMS, Config
 from trtd._core.head.gangs import Gang
 from trtd._core.head.state import Gathering, Head
 from trtd._findings import Finding, errors
-
-# Each failed claim restarts the head's timeout, so a trial also ends after this many.
-_FAILED_CLAIMS = 3
 
 
 def is_outdated(head: Head, gang: Gang) -> bool:
@@ -48,7 +45,7 @@ def judged(head: Head, phase: Gathering, config: Config, now: float) -> tuple[He
         return replace(head, phase=phase), phase
     highest = membership.highest_generation()
     has_waited = now - max(head.since, phase.lingered_at) >= timeouts.gather + timeouts.host
-    if phase.unschedulable and (has_waited or highest >= target.after + _FAILED_CLAIMS):
+    if phase.unschedulable and (has_waited or highest >= target.after + FAILED_CLAIMS):
         reasons = (*errors(head.plan.findings), *membership.absences(config, now))
         return _with_target(head, targets.given_up(target, reasons, highest, launched=False)), phase
     return head, phase

@@ -34,8 +34,11 @@ def retire_if_leaving(member: Member) -> Result:
 def on_event(member: Member, config: Config, event: events.CopyEvent, now: float) -> Result:
     if isinstance(event, events.CopyEnded):
         others = tuple(each for each in member.copies if each.copy.id != event.copy)
+        # Until the next survey, the inventory shows the copy's GPUs as free.
+        were_taken = any(each.state.taken_gpus for each in member.copies if each not in others)
+        survey = member_state.survey_anew if were_taken else member_state.survey
         member, todo = _start_queued(replace(member, copies=others), config.host)
-        member, more = member_state.survey(member, now)
+        member, more = survey(member, now)
         return member, todo + more
     copies = tuple(
         msgspec.structs.replace(each, state=event.state) if each.copy.id == event.copy else each

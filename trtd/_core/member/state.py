@@ -6,6 +6,8 @@ that the generation's processes are gone.
 
 from dataclasses import dataclass, field, replace
 
+import msgspec
+
 from trtd._core import actions, incidents, targets
 from trtd._core.config import Config
 from trtd._core.incidents import Fault, Incident, IncidentVersion
@@ -15,6 +17,7 @@ from trtd._core.member.surveys import InventoryCache
 from trtd._core.messages import ElectionPriority, MemberReport, Outcome, SilentHead
 from trtd._core.persistent_state import PersistentState
 from trtd._core.replicas.copies import HostedCopy
+from trtd._core.suspects import Suspect
 from trtd._core.targets import LaunchConfig, Target
 from trtd._core.view import View
 from trtd._findings import Finding
@@ -133,13 +136,26 @@ def with_target(member: Member, target: Target) -> Member:
     current = targets.unless_outdated(target, persistent.newest_target)
     if targets.newer(member.target, current) is not target:
         return member
+    served = targets.with_served(persistent.served, target)
     persistent = replace(
         persistent,
-        served=targets.with_served(persistent.served, target),
+        served=served,
+        set_aside=_still_set_aside(persistent.set_aside, target, served),
         rolled_back=target if target.rejected or target.inherited else None,
         newest_target=max(persistent.newest_target, target.version),
     )
     return replace(member, target=target, persistent=persistent)
+
+
+def _still_set_aside(
+    suspect: Suspect | None, target: Target, served: tuple[LaunchConfig, ...]
+) -> Suspect | None:
+    """Clear a host that failed with a revision which is given up, and which served nowhere."""
+    if suspect is None or suspect.confirmed:
+        return suspect
+    if any(each.revision == suspect.revision for each in served):
+        return msgspec.structs.replace(suspect, confirmed=True)
+    return suspect if suspect.revision == target.launch_config.revision else None
 
 
 def with_drained_hosts(member: Member, view: View) -> Member:

@@ -14,6 +14,7 @@ from trtd._core.incidents import Incident
 from trtd._core.targets import LaunchConfig
 from trtd._core.view import View
 from trtd._findings import Finding
+from trtd._planning.inventory import Gpu
 from trtd._planning.layout import Layout
 from trtd._planning.names import Generation
 
@@ -61,11 +62,11 @@ class CopyState(msgspec.Struct, frozen=True, kw_only=True):
     has_served: bool = False
     failure: Finding | None = None  # its last, unless that was the loss of a host
     incident: Incident | None = None  # the newest, while the copy does not serve
-    is_unfit: bool = False  # this host could not launch it now
+    is_unfit: bool = False  # this host could not launch it now, on whichever GPUs
+    taken_gpus: tuple[Gpu, ...] = ()  # those of its own that something else has got
     is_lingering: bool = False  # the memory of ranks that have ended is not free yet
-    # From the copy's head only:
     is_stuck: bool = False  # for some time, its hosts have not been able to launch it
-    view: View | None = None
+    view: View | None = None  # from the copy's head only
 
 
 class HostedCopy(msgspec.Struct, frozen=True, kw_only=True):
@@ -100,11 +101,17 @@ class ObservedCopy:
     silent: tuple[str, ...] = ()  # those of its hosts that do not answer
     lost: tuple[str, ...] = ()  # the same for `host_timeout`, with no token meanwhile
     unfit: tuple[str, ...] = ()  # the hosts for which it cannot launch
-    is_unplaced: bool = False  # a host has no longer the GPUs for it
+    is_unplaced: bool = False  # a GPU of it is in quarantine, or has gone to another copy
+    taken_gpus: tuple[tuple[str, Gpu], ...] = ()  # by something else, each with its host
     drained: tuple[str, ...] = ()
     view: View | None = None  # its head's
 
     @property
+    def is_about_to_serve(self) -> bool:
+        """Whether it loads, or is ready and has yet to be seen by load balancers."""
+        return self.stage in (Stage.LOADING, Stage.READY) and not self.is_broken
+
+    @property
     def is_broken(self) -> bool:
         """Whether it will not serve again where it is, unless someone repairs a host."""
-        return bool(self.lost or self.unfit or self.is_unplaced)
+        return bool(self.lost or self.unfit or self.is_unplaced or self.taken_gpus)

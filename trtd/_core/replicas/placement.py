@@ -24,6 +24,7 @@ class Pool:
     constraints: PlacementConstraints
     slots: int  # of each host
     set_aside: tuple[Suspect, ...] = ()
+    unfit: frozenset[str] = frozenset()  # hosts that have just been unable to launch a copy
     reading_ahead: frozenset[str] = frozenset()  # hosts that have yet to read the target's files
     is_surveyed: bool = True  # every host that answers is in `inventories`, or is drained
     is_whole: bool = True  # and every other host is drained
@@ -51,7 +52,8 @@ def find(
 
     The GPUs of those that are `leaving` count as free. The room is for the revision of the
     inventories, or for that of `like`. Hosts with other replicas and hosts that are set aside are
-    used only if need be, and a host that alone has failed with its error only as a `last_resort`.
+    used only if need be. Unfit hosts, and one that alone has failed with its error, are used only
+    as a `last_resort`.
     """
     free = _free(pool, staying, like, without)
     constraints = like.launch_config.constraints if like else pool.constraints
@@ -59,7 +61,7 @@ def find(
         host for each in staying if each.replica != replica for host in each.layout.hosts
     )
     findings: tuple[Finding, ...] = ()
-    for choice in _choices(free, load, pool.set_aside, last_resort=last_resort):
+    for choice in _choices(free, load, pool, last_resort=last_resort):
         hosts = choice
         while hosts:
             planned = plan({host: free[host] for host in hosts}, constraints)
@@ -122,19 +124,16 @@ def _free(
 
 
 def _choices(
-    hosts: Collection[str],
-    load: Mapping[str, int],
-    set_aside: Sequence[Suspect],
-    *,
-    last_resort: bool,
+    hosts: Collection[str], load: Mapping[str, int], pool: Pool, *, last_resort: bool
 ) -> Iterator[list[str]]:
     """Yield the lists of hosts to plan with, the best first."""
-    causes = Counter(each.error.cause for each in set_aside)
+    causes = Counter(each.error.cause for each in pool.set_aside)
     # An error that has struck several hosts is more likely the model's than theirs.
-    to_blame = {each.host for each in set_aside if causes[each.error.cause] == 1}
+    to_blame = pool.unfit | {each.host for each in pool.set_aside if causes[each.error.cause] == 1}
+    in_doubt = pool.unfit | {each.host for each in pool.set_aside}
     by_load = sorted(hosts, key=lambda host: load.get(host, 0))
     tried: list[list[str]] = []
-    for avoided in ({each.host for each in set_aside}, to_blame, *([set()] * last_resort)):
+    for avoided in (in_doubt, to_blame, frozenset()) if last_resort else (in_doubt, to_blame):
         allowed = [host for host in by_load if host not in avoided]
         for choice in ([host for host in allowed if not load.get(host)], allowed):
             if choice not in tried:

@@ -8,7 +8,7 @@ other replicas are in rotation.
 
 import itertools
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from trtd._causes import Cause
 from trtd._core.replicas import placement
@@ -27,6 +27,7 @@ class Goal:
     target: Target | None  # None before the first token, when the hosts' files count
     revisions: frozenset[str] = frozenset()  # of those files
     restarted_after: int = 0  # copies from before this generation are to be replaced
+    before_trial: frozenset[int] | None = None  # the replicas that there were, if that is known
 
     @property
     def is_on_trial(self) -> bool:
@@ -86,14 +87,15 @@ def next_step(goal: Goal, copies: Sequence[ObservedCopy], pool: Pool) -> Step | 
 
 
 def is_under_way(goal: Goal, copies: Sequence[ObservedCopy]) -> bool:
-    """Whether a planned change has yet to end. A copy whose hosts are all gone holds none up."""
+    """Whether a planned change has yet to end.
+
+    It does not wait for a copy whose hosts are all gone, nor for a new one that is broken.
+    """
     present = [each for each in copies if len(each.lost) < len(each.copy.layout.hosts)]
-    live = [each for each in present if not each.is_retiring]
-    has_two = len({each.copy.replica for each in present}) < len(present)
-    return any(
-        not goal.is_current(each) or (each.copy.is_planned and (has_two or not each.has_served))
-        for each in live
-    ) or any(each.is_retiring and not goal.is_current(each) for each in present)
+    return not all(map(goal.is_current, present)) or any(
+        each.copy.is_planned and not (each.has_served or each.is_broken or each.is_retiring)
+        for each in present
+    )
 
 
 def is_trial_passed(goal: Goal, copies: Sequence[ObservedCopy]) -> bool:
@@ -182,15 +184,23 @@ class _Rollout:
             if isinstance(room, Room):
                 start = Start(replica=number, room=room, like=like, is_planned=bool(others))
                 yield Step(start=start, retire=each)
+            elif each.taken_gpus:  # another deployment may be waiting for the rest of them
+                yield Step(retire=each)
             elif each.is_broken:
                 self.shortage = room
+                yield from self._pool_what_is_left(each, like)
 
     def add_replicas(self) -> Iterator[Step]:
-        """Raise the count. While a new revision is unproven, one copy of it is all there is."""
+        """Raise the count, or bring back a replica of which nothing is left.
+
+        While a new revision is unproven, one copy of it is all there is. A replica from before
+        the trial comes back with the old revision, and a new one waits.
+        """
         if len(self._replicas) >= self._goal.replicas:
             return
         number = next(each for each in itertools.count(1) if each not in self._replicas)
-        like = None if self._is_proven else self._of_fallback()
+        is_new = self._goal.before_trial is not None and number not in self._goal.before_trial
+        like = None if self._is_proven or is_new else self._of_fallback()
         if like is None and not self._is_proven and self._has_target_copy():
             return
         room = self._find(number, like=like, last_resort=True)
@@ -221,6 +231,25 @@ class _Rollout:
             if each.stage < Stage.STALLED or self._may_go_down(each):
                 yield from self._in_place(each)
 
+    def _pool_what_is_left(self, each: ObservedCopy, like: Copy | None) -> Iterator[Step]:
+        """Retire another broken copy, if what is left of them all makes room for this one."""
+        broken = [one for one in self._live if one.is_broken]
+        if len(broken) < 2:
+            return
+        room = placement.find(
+            self._pool,
+            [one.copy for one in self._live if not one.is_broken],
+            [*self._retiring, *(one.copy for one in broken)],
+            replica=each.copy.replica,
+            like=like,
+            without={host for one in broken for host in one.unfit},
+            last_resort=True,
+        )
+        needed = set(room.layout.hosts if isinstance(room, Room) else ())
+        for other in broken:
+            if other is not each and not needed.isdisjoint(other.copy.layout.hosts):
+                yield Step(retire=other)
+
     def _in_place(self, each: ObservedCopy) -> Iterator[Step]:
         number = each.copy.replica
         room = self._find(number, instead_of=each, last_resort=each.stage < Stage.STALLED)
@@ -236,7 +265,7 @@ class _Rollout:
         others = [c[0] for number, c in self._replicas.items() if number != each.copy.replica]
         down = [other for other in others if other.stage < Stage.IN_ROTATION]
         if each.drained:  # it has to go, so it waits only for those that are about to serve
-            return not any(other.stage in (Stage.LOADING, Stage.READY) for other in down)
+            return not any(other.is_about_to_serve for other in down)
         self.held_by = tuple(sorted(other.copy.replica for other in down))
         # A replica that has no copy here may have one beyond a partition, and be going down too.
         if len(self._replicas) < self._goal.replicas and not self._pool.is_whole:
@@ -254,8 +283,11 @@ class _Rollout:
         without: Collection[str] = (),
         last_resort: bool = False,
     ) -> Room | tuple[Finding, ...]:
+        pool = self._pool
+        if instead_of and not instead_of.is_broken:  # its hosts may only be unfit for a second copy
+            pool = replace(pool, unfit=pool.unfit.difference(instead_of.copy.layout.hosts))
         return placement.find(
-            self._pool,
+            pool,
             [each.copy for each in self._live if each is not instead_of],
             [*self._retiring, *([instead_of.copy] if instead_of else [])],
             replica=replica,
@@ -265,6 +297,7 @@ class _Rollout:
         )
 
     def _worth(self, each: ObservedCopy) -> tuple[bool, bool, Stage, int, str]:
+        """Return a key that is highest for the one of a replica's copies to keep."""
         stage = min(each.stage, Stage.READY)
         return (
             not each.is_broken,
