@@ -4,6 +4,7 @@ from pathlib import Path
 
 from tests.cluster.loopback import causes
 from tests.cluster.updates import finding, reload, undisturbed
+from tests.hosts import waiting
 from tests.inprocess.deployment import StandInVersions
 from trtd._daemon import checkpoint_file
 
@@ -139,3 +140,21 @@ def test_a_drain_whose_new_copy_keeps_failing_says_so_and_leaves_the_old_one(dep
     drain = deployment.attempt("drain", before["head"], deployment.spec, "--timeout", "40")
     assert (drain.returncode, "launches of replica 1 in a row" in drain.stderr) == (1, True)
     assert pids(before)[0] in [rank.pid for rank in deployment.ranks.running()]
+
+
+def test_one_reload_changes_the_size_a_port_the_hosts_and_the_key(deploy, tiny):
+    deployment = deploy(ranks=2, size=5)
+    versions = StandInVersions(deployment, tiny)
+    *staying, dropped = deployment.hosts
+    deployment.write_spec(replicas=2, **QUICKLY)
+    all_serving(deployment.start(), 2, lambda status: all(m["pid"] for m in status["members"]))
+
+    versions.point_at(versions.build("smaller", tp=1))
+    deployment.trtctl("keygen", "--force", deployment.folder / "cluster.key")
+    port = deployment.port_base + 95
+    deployment.write_spec(replicas=3, hosts=staying, http_port=port, **QUICKLY)
+    reload(deployment, "switched")
+    status = all_serving(deployment, 3)
+    assert {each["endpoints"]["http"].split(":")[1] for each in status["replicas"]} == {str(port)}
+    assert (len(pids(status)), deployment.ranks.loads, deployment.incidents()) == (3, 5, [])
+    assert deployment.daemons[dropped].wait(waiting.TIMEOUT) == 0
