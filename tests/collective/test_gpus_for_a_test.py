@@ -22,7 +22,9 @@ class Host:
     """Stands in for a daemon's shell, and for the test's launch."""
 
     def __init__(self, name):
-        self.host, self.launch_inputs, self.observers, self.performed = "gpu1", object(), [], []
+        self.host, self.observers, self.performed = "gpu1", [], []
+        self.launch_inputs, self.has_resumed = SimpleNamespace(model=object()), asyncio.Event()
+        self.has_resumed.set()
         self._settings = HostSettings(declared_gpus=(f"GPU-{name}-0", f"GPU-{name}-1"))
         self.spec = self.launch_spec = spec([self.host], settings=self._settings)
         self.node = SimpleNamespace(member=SimpleNamespace(grant=None))
