@@ -158,3 +158,13 @@ def test_one_reload_changes_the_size_a_port_the_hosts_and_the_key(deploy, tiny):
     assert {each["endpoints"]["http"].split(":")[1] for each in status["replicas"]} == {str(port)}
     assert (len(pids(status)), deployment.ranks.loads, deployment.incidents()) == (3, 5, [])
     assert deployment.daemons[dropped].wait(waiting.TIMEOUT) == 0
+
+
+def test_a_reload_that_adds_the_key_says_that_its_revision_will_interrupt(deploy, tiny):
+    deployment = deploy(ranks=2, size=2)
+    versions = StandInVersions(deployment, tiny)
+    deployment.start().serving()
+    versions.point_at(versions.build("second"))
+    deployment.write_spec(replicas=1, **QUICKLY)
+    assert finding(reload(deployment, "switched", "--dry-run"), "rollout-interrupts")
+    assert finding(reload(deployment, "switched"), "rollout-interrupts")

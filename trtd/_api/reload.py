@@ -75,7 +75,8 @@ class ReloadFollower:
         is_rollback = start is protocol.StartRollback
         checked = "the earlier revision" if is_rollback else "the spec, the key and the model"
         self._say(f"Checking {checked} on every host.")
-        interruption = rollouts.interruption(self._daemon)  # it cannot be told once it has begun
+        # It cannot be told once it has begun. A reload's decision has that warning itself.
+        interruption = rollouts.interruption(self._daemon) if is_rollback else []
         decided = self._decision(start)
         while not is_rollback and _downloads(decided) and self._await_downloads(decided):
             decided = self._decision(start)

@@ -10,6 +10,7 @@ from trtd._api import daemons, waiting
 from trtd._api.daemons import Daemon
 from trtd._api.waiting import POLL_SECONDS, Deadline, Narrator, WaitResult
 from trtd._causes import Cause
+from trtd._core.replicas import rollout
 from trtd._daemon import protocol
 from trtd._daemon.protocol import Status
 from trtd._findings import Finding, TrtdError
@@ -27,14 +28,7 @@ def interruption(daemon: Daemon, drained: str | None = None) -> list[Finding]:
         return []
     if not daemon.client.ask(protocol.WouldInterrupt(drained), bool, status.leader):
         return []
-    warning = Finding(
-        cause=Cause.ROLLOUT_INTERRUPTS,
-        severity="warning",
-        message="Only one replica serves, and no second copy fits beside it. So this costs one "
-        "load with no service.",
-        remedy="For changes that fail no request, add a replica, or free GPUs for one more copy.",
-    )
-    return [warning]
+    return [rollout.INTERRUPTS]
 
 
 def follow_restart(before: Status, timeout: float | None, say: Narrator) -> WaitResult:

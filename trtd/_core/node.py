@@ -25,7 +25,7 @@ from trtd._core.member import state as member_state
 from trtd._core.member.state import Member
 from trtd._core.messages import Adopt, HeadHeartbeat, MemberReport, Message, Resignation
 from trtd._core.persistent_state import PersistentState, ReloadRecord
-from trtd._core.reload import commit, decision, outcome
+from trtd._core.reload import commit, decision, interruption, outcome
 from trtd._core.reload.commit import Commits, Coordination
 from trtd._core.reload.messages import Decision, ReloadChecks
 from trtd._core.reload.outcome import Trial
@@ -117,6 +117,14 @@ def would_interrupt(node: Node, drained: str | None) -> bool:
     if head is None or not isinstance(head.phase, Leading):
         return False
     return leader.would_interrupt(head, head.phase, node.config, set(filter(None, [drained])), now)
+
+
+def with_interruption(node: Node, ticket: str, checks: ReloadChecks, decided: Decision) -> Decision:
+    """Return the decision on a reload, with a warning if it would stop the only replica."""
+    staged, now = node.commits.ticket(ticket), node.stepped_at - node.paused
+    if node.head is None or staged is None:
+        return decided
+    return interruption.warned(decided, checks, node.head, node.config, staged.config, now)
 
 
 def is_drain_approved(node: Node, host: str) -> bool | None:
@@ -393,6 +401,8 @@ class _Transition:
         ticket, checks, member = event.ticket, event.checks, self.node.member
         is_staged = self.node.commits.ticket(ticket) is not None
         decided = decision.decide(checks, member, is_staged=is_staged)
+        if isinstance(checks, ReloadChecks):
+            decided = with_interruption(self.node, ticket, checks, decided)
         staged = self.node.commits.ticket(ticket)
         adds_replicas = bool(staged and staged.config.replicas and not self.config.replicas)
         if (

@@ -168,7 +168,11 @@ class Reloader:
         shell = self._shell
         check = self._check_rollback if command == "rollback" else lambda: self._stage_all(ticket)
         if command == "dry-run":
-            return decision.decide(await _or_findings(check), shell.node.member, is_staged=True)
+            checks = await _or_findings(check)
+            foreseen = decision.decide(checks, shell.node.member, is_staged=True)
+            if isinstance(checks, ReloadChecks):
+                return node.with_interruption(shell.node, ticket, checks, foreseen)
+            return foreseen
         last = shell.node.commits.coordination
         if last is None or last.ticket != ticket:  # else the daemon before this one has decided it
             shell.emit(events.ChecksEnded(ticket, command, await _or_findings(check)))

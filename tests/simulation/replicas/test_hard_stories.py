@@ -193,3 +193,15 @@ def test_a_replica_keeps_no_gpu_from_another_deployment_that_has_the_rest():
         assert not world.hosts["h1"].daemon.node.member.locked_gpus
     world.hosts["h2"].taken = set()
     world.settle(within=60)
+
+
+@pytest.mark.parametrize(
+    ("hosts", "replicas", "ranks", "least"),
+    [(4, 1, 3, 0), (3, 1, 1, 1), (4, 2, 3, 0), (4, 2, 2, 1)],
+)
+def test_a_reload_foresees_an_interruption_by_the_new_size_and_count(hosts, replicas, ranks, least):
+    world = serving(hosts, replicas)
+    world.shapes["second"] = Shape(tp=1, pp=ranks, kind="other")
+    warnings = {each.cause for each in world.reload("second", replicas=1).findings}
+    assert last_reload(world).result == "switched"
+    assert (world.least_ready, "rollout-interrupts" in warnings) == (least, least == 0)

@@ -18,6 +18,14 @@ from trtd._core.targets import Target
 from trtd._findings import Finding
 from trtd._words import spans
 
+INTERRUPTS = Finding(
+    cause=Cause.ROLLOUT_INTERRUPTS,
+    severity="warning",
+    message="Only one replica serves, and no second copy fits beside it. So this costs one "
+    "load with no service.",
+    remedy="For changes that fail no request, add a replica, or free GPUs for one more copy.",
+)
+
 
 @dataclass(frozen=True, kw_only=True)
 class Goal:
