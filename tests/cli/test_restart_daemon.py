@@ -31,6 +31,7 @@ class StandInMembers:
 
     def __init__(self, mishap=None):
         self.mishap, self.tickets, self.is_away = mishap, {}, False
+        self.looks = 0
 
     def ask(self, request, _answer, host):
         if isinstance(request, protocol.RestartDaemon):
@@ -44,12 +45,16 @@ class StandInMembers:
 
     def _state(self, host, mishap):
         state = "pending" if mishap == "is slow" else "done"
+        if mishap == "is undone":  # once it has said that it is done
+            state, self.looks = "failed" if self.looks else "done", self.looks + 1
         upgrade = protocol.Upgrade(ticket=self.tickets.get(host, ""), state=state)
         upgrade = None if mishap == "loses its supervisor" else upgrade
         return protocol.DaemonState(pid=2, version="9", build="9", upgrade=upgrade)
 
     def _seen(self, mishap):
-        heard = self.tickets.keys() - ({"worker"} if mishap == "is not heard" else set())
+        heard = self.tickets.keys() - (
+            {"worker"} if mishap in ("is not heard", "is undone") else set()
+        )
         members = [msgspec.structs.replace(m, pid=2) if m.host in heard else m for m in MEMBERS]
         lost = IncidentView(generation=1, at=0, cause=Cause.HOST_LOST, host="worker", rank=None)
         incident = lost if mishap == "loses its ranks" else None
@@ -70,6 +75,7 @@ def test_the_spare_is_first_the_head_last_and_an_absent_member_only_a_warning():
     [
         ("stays away", None, "It does not answer."),
         ("is not heard", None, "do not hear each other"),
+        ("is undone", None, "The old trtd, 9, runs on."),
         ("is slow", 0.5, "Gave up after 0.5 s."),
         ("loses its supervisor", None, "Something else has restarted this member"),
         ("loses its ranks", None, "Generation 1 has failed during this daemon's restart"),

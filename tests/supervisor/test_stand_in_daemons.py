@@ -250,6 +250,28 @@ def test_the_old_version_goes_on_if_the_new_one_fails(start, how, reason, is_und
     assert "[upgrade-failed]" in member.log()
 
 
+def test_the_old_version_comes_back_if_the_new_one_crashes_once_it_has_taken_over(start):
+    member = start()
+    member.until()
+    member.move_link(install(member.folder / "new", "crash at serving"))
+    with polling(member.ready) as answers:
+        told = member.upgrade()
+    assert (told["runs"], told["upgrade"]["state"], set(answers)) == ("old", "failed", {READY})
+    assert "planted" in member.log()
+    assert "Soon after it took over" in told["upgrade"]["reason"]
+
+
+@pytest.mark.parametrize(("step", "is_counted"), [("import", False), ("resume", True)])
+def test_only_crashes_after_a_welcome_count_against_the_checkpoint(start, step, is_counted):
+    member = start()
+    first = member.until()
+    member.does(f"crash at {step}")
+    os.kill(first["daemon"], signal.SIGKILL)
+    waiting.until(lambda: "makes 2 in a row" in member.log(), "a crash")
+    member.does("")
+    assert bool(member.until()["crashes"]) is is_counted
+
+
 def test_an_upgrade_goes_on_if_the_old_daemon_dies_instead_of_leaving(start):
     member = start("crash at leave")
     member.until()

@@ -89,7 +89,7 @@ class _Restart:
     def run(self) -> DaemonState:
         """Return the new daemon, once it and the head have heard from each other."""
         ticket = self._client.ask(protocol.RestartDaemon(uuid.uuid4().hex), str, self._host)
-        while (new := self._once(self._state)).upgrade and new.upgrade.state == "pending":
+        while (new := self._patiently(self._state)).upgrade and new.upgrade.state == "pending":
             self._pause()
         if new.upgrade is None or new.upgrade.ticket != ticket:
             raise self._failure("Something else has restarted this member meanwhile.")
@@ -98,12 +98,11 @@ class _Restart:
                 f"{new.upgrade.reason} The old trtd, {new.build}, runs on.",
                 "Install a trtd that works, or the one that runs, and try again.",
             )
-        self._once(lambda: self._require_heard(new.pid))
         return new
 
     def require_no_incident(self) -> None:
         """Raise if the ranks have failed meanwhile, since the new daemon may be the reason."""
-        before, now = self._before, self._once(self._status)
+        before, now = self._before, self._patiently(self._status)
         known = {each.last_incident for each in _gangs(before)}
         served = {each.generation for each in _gangs(before) if each.state == "serving"}
         for incident in {each.last_incident for each in _gangs(now)} - known:
@@ -116,7 +115,11 @@ class _Restart:
             )
 
     def _state(self) -> DaemonState:
-        return self._client.ask(protocol.GetDaemon(), DaemonState, self._host)
+        """Return the member's daemon. A new one must be heard, or it may yet fail and be undone."""
+        state = self._client.ask(protocol.GetDaemon(), DaemonState, self._host)
+        if state.upgrade and state.upgrade.state == "done":
+            self._require_heard(state.pid)
+        return state
 
     def _status(self) -> Status:
         return _whole_status(self._daemon, self._host)
@@ -132,7 +135,7 @@ class _Restart:
         ):
             raise self._failure(f"The new daemon, the head, does not hear {fold(lost)}.")
 
-    def _once(self, attempt: Callable[[], T]) -> T:
+    def _patiently(self, attempt: Callable[[], T]) -> T:
         """Return the first result that is no error. A daemon that restarts is away for a while."""
         patience = Deadline(SILENCE_SECONDS)
         while True:

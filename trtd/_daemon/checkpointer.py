@@ -55,9 +55,8 @@ async def take_over(supervisor: Supervisor) -> Inheritance | None:
     """
     paths = checkpoint_file.every(supervisor.run_folder) if supervisor.is_successor else []
     try:
-        end = supervisor.last_end
-        if paths and supervisor.deaths >= _MOST_CRASHES and end and end.reason == "crashed":
-            reason = f"{supervisor.deaths} daemons in a row have ended soon after they read it"
+        if paths and supervisor.crashes >= _MOST_CRASHES:
+            reason = f"{supervisor.crashes} daemons in a row have crashed soon after they read it"
             raise checkpoint_file.unreadable(paths[0], reason)
         found = list(filter(None, (_read(path, supervisor) for path in paths)))
         if own := next((each for each in found if not each.shell.settings.spec.copy), None):

@@ -32,7 +32,7 @@ class _Welcome(msgspec.Struct, frozen=True, kw_only=True):
     names: list[str]
     program: str | None = None
     number: int = 0
-    deaths: int = 0
+    crashes: int = 0
     is_on_trial: bool = False
     run_folder: str | None = None
     restarts: dict[str, int] = {}
@@ -55,7 +55,7 @@ class Supervisor:
         self.pid, self.version = welcome.pid, welcome.version
         self.program = welcome.program  # by which `trtd run` was called, with its links unresolved
         self.number = welcome.number  # of daemons before this one
-        self.deaths = welcome.deaths  # of those, how many have just died in a row
+        self.crashes = welcome.crashes  # how many of those have just crashed after their welcome
         self.restarts, self.last_end = welcome.restarts, welcome.last_end
         self.last_upgrade = welcome.upgrade
         self.is_on_trial = welcome.is_on_trial  # if it ends now, the version before comes back

@@ -17,6 +17,7 @@ class DaemonProcess:
         """Start it. Raises OSError. One on trial writes to a buffer until it is welcomed."""
         self.command = command
         self.is_on_trial = is_on_trial
+        self.replaces: list[str] | None = None  # after an upgrade, the command of the old code
         self.version: str | None = None  # from its hello on
         self.is_welcomed = False
         self.is_reaped = False  # and so its pid may be another process's

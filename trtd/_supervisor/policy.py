@@ -11,8 +11,9 @@ _LONGEST_STEP = 1.0
 class Streak:
     """Daemons that have died in a row, and when the first of them did."""
 
-    def __init__(self, deaths: int = 0, since: float = 0.0) -> None:
+    def __init__(self, deaths: int = 0, since: float = 0.0, crashes: int = 0) -> None:
         self.deaths, self.since = deaths, since
+        self.crashes = crashes  # of those that had been welcomed, and so could read the checkpoint
 
 
 def frozen_after(host_timeout: float | None) -> float:
@@ -30,12 +31,20 @@ def counted(seconds: float) -> float:
     return min(seconds, _LONGEST_STEP)
 
 
-def after_death(streak: Streak, reason: str, well_for: float | None, now: float) -> Streak:
+def after_death(
+    streak: Streak, reason: str, well_for: float | None, now: float, *, was_welcomed: bool
+) -> Streak:
     """Return the streak with one more death. A daemon that had proved itself begins a new one."""
     had_settled = well_for is not None and (reason != "crashed" or well_for >= _SETTLE_SECONDS)
     if had_settled or not streak.deaths:
-        return Streak(1, now)
-    return Streak(streak.deaths + 1, streak.since)
+        streak = Streak(since=now)
+    crashes = streak.crashes + (was_welcomed and reason == "crashed")
+    return Streak(streak.deaths + 1, streak.since, crashes)
+
+
+def undoes_upgrade(reason: str, worked_for: float) -> bool:
+    """Whether the end of the daemon that an upgrade has started is the new code's own failure."""
+    return reason != "killed" and worked_for < _SETTLE_SECONDS
 
 
 def restart_delay(streak: Streak) -> float:

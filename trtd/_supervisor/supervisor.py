@@ -112,7 +112,7 @@ class _Supervisor:
         try:
             self._daemon = self._spawn(self._command)
         except OSError as error:
-            self._after_death("crashed", f"could not be started ({error.strerror})", None)
+            self._after_death(None, "crashed", f"could not be started ({error.strerror})")
 
     def _spawn(self, command: list[str], *, is_on_trial: bool = False) -> DaemonProcess:
         daemon = DaemonProcess(command, is_on_trial=is_on_trial)
@@ -182,9 +182,9 @@ class _Supervisor:
         self._notifier.serving(message["serving"])
         self._notifier.is_reloading = message.get("reloading", False)
         if daemon.well_since is None:
-            daemon.well_since, self._command = now, daemon.command
+            before, daemon.well_since, self._command = self._command, now, daemon.command
             if daemon.is_on_trial:
-                daemon.is_on_trial = False
+                daemon.is_on_trial, daemon.replaces = False, before
                 self._log.say("info", f"The daemon now runs trtd {daemon.version}.")
                 self._tell_of_upgrade(state="done")
 
@@ -275,18 +275,27 @@ class _Supervisor:
         elif daemon.ending.get("final"):
             self._exit_status = code if code >= 0 else 1
         elif daemon.ending.get("for_upgrade"):
-            self._inheritance["deaths"] = 0
+            self._inheritance["crashes"] = 0
             self._count("upgrade", "made way for the installed code")
         elif "version" not in self._inheritance and code >= 0:  # such as after --help
             self._exit_status = code
         elif not is_candidate:
-            self._after_death(reason, how, daemon.well_since)
+            self._undo_failed_upgrade(daemon, reason, how)
+            self._after_death(daemon, reason, how)
 
-    def _after_death(self, reason: str, how: str, well_since: float | None) -> None:
-        now = self._loop.time()
-        well_for = None if well_since is None else now - well_since
-        self._streak = streak = policy.after_death(self._streak, reason, well_for, now)
-        self._inheritance["deaths"] = streak.deaths
+    def _undo_failed_upgrade(self, daemon: DaemonProcess, reason: str, how: str) -> None:
+        """Go back to the old code if the new one has taken over, and has then failed at once."""
+        if daemon.replaces is None or daemon.well_since is None or self._candidate:
+            return
+        if policy.undoes_upgrade(reason, self._last_ping - daemon.well_since):
+            self._command = daemon.replaces
+            self._fail_upgrade(f"Soon after it took over, the installed code's daemon {how}.")
+
+    def _after_death(self, daemon: DaemonProcess | None, reason: str, how: str) -> None:
+        now, was_welcomed = self._loop.time(), daemon is not None and daemon.is_welcomed
+        well_for = None if daemon is None or daemon.well_since is None else now - daemon.well_since
+        streak = policy.after_death(self._streak, reason, well_for, now, was_welcomed=was_welcomed)
+        self._streak, self._inheritance["crashes"] = streak, streak.crashes
         self._health.doubt(streak.since + policy.verdicts_last(self._host_timeout))
         in_a_row = f", which makes {streak.deaths} in a row" if streak.deaths > 1 else ""
         what = f"The daemon {how}{in_a_row}"
