@@ -18,7 +18,7 @@ from tests.mesh.support import (
     monitor_event,
     new_key,
 )
-from trtd._mesh import link, sockets, wire
+from trtd._mesh import link, sockets, transport, wire
 
 HANDSHAKE_OVER = zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED
 
@@ -220,6 +220,28 @@ async def test_a_name_without_an_address_is_reported():
     async with cluster() as hosts:
         head = await hosts.dialling(name)
         assert set(await until(lambda: head.link_states(name))) == {"host-unresolved"}
+
+
+@in_loop
+async def test_a_command_asks_the_successor_of_a_daemon_that_ends_under_its_question():
+    asked = []
+
+    async def answer(question):
+        asked.append(question)
+        if len(asked) == 1:
+            await asyncio.Event().wait()
+        return question.upper()
+
+    async with cluster() as hosts:
+        with zmq.asyncio.Context() as context:
+            asking = transport.ask_through_restarts(context, hosts.key, WORKER, hosts.port, b"hi")
+            command, first = asyncio.create_task(asking), hosts.add(WORKER)
+            assert await first.mesh.listen(answer) is None
+            await until(lambda: asked)
+            await hosts.stop(first)
+            assert await hosts.add(WORKER).mesh.listen(answer) is None
+            assert await asyncio.wait_for(command, TIMEOUT) == b"HI"
+    assert asked == [b"hi"] * 2
 
 
 @in_loop

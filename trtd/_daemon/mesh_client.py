@@ -106,7 +106,7 @@ class MeshClient(ControlClient):
             request, host=host, deployment=self.path.stem, trusted=True, asker=askers.own(request)
         )
         try:
-            asking = transport.ask_member(context, self.key, host, self.port, question)
+            asking = transport.ask_through_restarts(context, self.key, host, self.port, question)
             data = await asyncio.wait_for(asking, seconds)
         except (OSError, asyncio.TimeoutError) as error:
             raise TrtdError(self._silence(host)) from error

@@ -21,6 +21,7 @@ _SOCKETS_PER_LINK = 7  # itself and a monitor's pair, twice while it is renewed;
 _MAX_ROUTES = 4096
 _MAX_QUESTIONS = 32  # being answered at once
 _QUESTION = b"ask"
+_LAST_ANSWER_MILLISECONDS = 100  # for which it may come after the news of the disconnection
 
 
 async def ask_member(
@@ -36,6 +37,30 @@ async def ask_member(
         socket.connect(f"tcp://{address}:{port}")
         await socket.send_multipart([_QUESTION, question])
         return bytes(await socket.recv())
+
+
+async def ask_through_restarts(
+    context: zmq.asyncio.Context, key: ClusterKey, host: str, port: int, question: bytes
+) -> bytes:
+    """Like `ask_member`, but ask again whenever the connection ends with no answer."""
+    address = await in_thread(lambda: network.resolve(host))
+    while True:
+        with sockets.dealer(context, key) as socket:
+            # With `immediate`, a disconnection would discard an answer that is still unread.
+            socket.linger, socket.immediate = 0, False
+            monitor = socket.get_monitor_socket(zmq.EVENT_DISCONNECTED)
+            try:
+                socket.connect(f"tcp://{address}:{port}")
+                await socket.send_multipart([_QUESTION, question])
+                poller = zmq.asyncio.Poller()
+                for each in (socket, monitor):
+                    poller.register(each, zmq.POLLIN)
+                await poller.poll()
+                if await socket.poll(_LAST_ANSWER_MILLISECONDS):
+                    return bytes(await socket.recv())
+            finally:
+                socket.disable_monitor()
+                monitor.close(linger=0)
 
 
 class Mesh:
