@@ -114,6 +114,7 @@ class Daemon:
                 status = await run.run(self._deployment.spec, self.host, link)
         finally:
             self._is_survived |= link.is_on_trial  # the release before comes back
+            self._is_survived |= bool(link.last_upgrade and link.last_upgrade.state == "pending")
             if link.held(protocol.LOCK) is not None:  # else the ranks are another daemon's
                 self._leave_ranks()
             while self.tasks:
@@ -169,10 +170,10 @@ class InProcessDeployment(Deployment):
         for host in hosts:
             self.daemons[host].kill(alone=True)
 
-    def start_successors(self, *hosts, on_trial=False):
+    def start_successors(self, *hosts, on_trial=False, crashes=0):
         for host in hosts:
             supervisor = self.daemons[host].supervisor
-            supervisor.inheritance["is_on_trial"] = on_trial
+            supervisor.inheritance |= {"is_on_trial": on_trial, "crashes": crashes}
             self.daemons[host] = Daemon(self._loop, self, host, self._log_path(host), supervisor)
 
     def stop(self, *hosts):

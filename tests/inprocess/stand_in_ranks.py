@@ -70,7 +70,7 @@ class StandInRanks:
         (rank,) = [each for each in self.running() if each.pid == pid]
         return rank
 
-    def kept(self, spec, host, generation):
+    def kept(self, spec, host, generation, _run_folder):
         """Return what `handover.find` does, with the launch itself in place of its keeper."""
         for launch in self.launches:
             if (launch.context.host, launch.context.generation) == (host, generation):

@@ -83,6 +83,9 @@ class StandInSupervisor:
                     self._held[message["name"]] = descriptor
                 if message["name"] == protocol.HEALTH:
                     self._health.listen(socket.socket(fileno=os.dup(descriptors[0])))
+            case "upgrade":  # as if the installed code had started at once
+                self.inheritance["upgrade"] = {"ticket": message["ticket"], "state": "done"}
+                protocol.send(self._link, {"kind": "leave"})
             case "own":
                 self._owned, self.inheritance["run_folder"] = message, message["run_folder"]
             case "ping" if message["verdicts"] is not None:

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -13,7 +14,8 @@ from tests.cluster.updates import reload, undisturbed
 from tests.hosts import waiting
 from tests.inprocess.deployment import CURRENT, StandInVersions
 from tests.inprocess.stand_in_ranks import StandInLaunch
-from trtd._daemon import checkpoint_file, staging
+from trtd._daemon import checkpoint_file, records, staging
+from trtd._daemon.store import Store
 from trtd._mesh import keys
 
 
@@ -275,6 +277,53 @@ def test_an_unreadable_checkpoint_undoes_an_upgrade_and_after_a_crash_ends_the_r
     assert faults.verdict(incident) == ("host-lost", worker, None)
 
 
+def test_an_unreadable_state_undoes_an_upgrade_and_stays_as_it_is(deploy, tmp_path):
+    deployment = deploy(ranks=1).start()
+    host = deployment.serving()["head"]
+    deployment.kill_daemons(host)
+    (path,) = tmp_path.rglob(records.STATE_FILE)
+    path.write_text(later := json.dumps({"version": 99}))
+    deployment.start_successors(host, on_trial=True)
+    assert deployment.daemons[host].wait() != 0
+    assert "daemon-not-resumed" in deployment.log(host)
+    assert (path.read_text(), len(deployment.leftovers())) == (later, 1)
+
+
+def test_a_successor_does_not_wait_for_a_state_folder_that_hangs(deploy, monkeypatch):
+    deployment = deploy(ranks=1).start()
+    status, has_healed = deployment.serving(), threading.Event()
+    host, answer = status["head"], deployment.ask(status)
+
+    def served_settings():
+        return checkpoint_file.read(checkpoint_of(deployment, host)).served_settings
+
+    before = waiting.until(served_settings, "the settings that have served")
+    monkeypatch.setattr(Store, "load", lambda *_, **__: has_healed.wait())
+    try:
+        restart(deployment, host)
+        all_back(deployment)
+        faults.assert_untouched(deployment, status, answer)
+        assert served_settings() == before
+    finally:
+        has_healed.set()
+
+
+def test_the_checkpoint_is_discarded_once_four_daemons_have_crashed_on_it(deploy):
+    deployment = deploy(ranks=2).start()
+    status, worker = deployment.serving(), deployment.hosts[1]
+    answer = deployment.ask(status)
+    deployment.kill_daemons(worker)
+    deployment.start_successors(worker, crashes=3)
+    all_back(deployment)
+    faults.assert_untouched(deployment, status, answer)
+
+    deployment.kill_daemons(worker)
+    deployment.start_successors(worker, crashes=4)
+    _, incident = faults.recovery(deployment, status, answer)
+    assert faults.verdict(incident) == ("host-lost", worker, None)
+    assert "4 daemons in a row have crashed" in deployment.log(worker)
+
+
 def test_a_checkpoint_that_cannot_be_written_is_a_warning_and_leaves_no_old_one(deploy):
     deployment = deploy(ranks=1).start()
     status = deployment.serving()
@@ -284,6 +333,8 @@ def test_a_checkpoint_that_cannot_be_written_is_a_warning_and_leaves_no_old_one(
     deployment.serving(after=1)
     deployment.until(lambda status: "state-unwritable" in causes(status), "the warning")
     assert not path.exists()
+    refused = deployment.attempt("restart-daemon", deployment.spec, "--timeout", "5")
+    assert (refused.returncode, "was not restarted" in refused.stderr) == (1, True)
     obstacle.rmdir()
     deployment.until(lambda status: "state-unwritable" not in causes(status), "it to go")
     assert checkpoint_file.read(path).node.member.grant.generation.number == 2

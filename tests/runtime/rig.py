@@ -82,7 +82,7 @@ class Rig:
     def supervised(self):
         """Let this process stand for the supervisor, which ends with the block."""
         lifeline, written = os.pipe()
-        supervisor = Supervision(pid=os.getpid(), lifeline=lifeline)
+        supervisor = Supervision(pid=os.getpid(), lifeline=lifeline, run_folder=self.folder)
         self.context = dataclasses.replace(self.context, supervisor=supervisor)
         try:
             yield
@@ -91,7 +91,7 @@ class Rig:
             os.close(lifeline)
 
     async def find(self):
-        return await handover.find(self.context.spec, HOST, self.context.generation)
+        return await handover.find(self.context.spec, HOST, self.context.generation, self.folder)
 
     async def lose_daemon(self):
         await end_daemon(self.launch, self.tasks)

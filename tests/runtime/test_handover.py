@@ -352,6 +352,26 @@ async def test_the_ranks_end_with_the_lease_and_the_gpus_are_free(rig, monkeypat
     assert verdicts(rig) == [("lease-expired", None, Weight.LOST)]
 
 
+@released
+async def test_a_death_before_the_end_of_the_lease_keeps_its_cause(rig, monkeypatch):
+    server = psutil.Process(await rig.start())
+    keeper = keeper_of(server.pid)
+    rig.launch.perform(actions.Loaded())
+    await notes_show(rig, lambda notes: notes.has_loaded)
+    await rig.launch._tasks.cancel()  # so that nothing renews the lease
+    server.kill()
+    await until(lambda: has_ended(server))
+    monkeypatch.setattr(keeper_lease, "length", lambda *_, **__: 0.1)
+    rig.launch.use_timeouts(rig.context.spec.timeouts)
+    await rig.lose_daemon()
+    await until(lambda: has_ended(keeper))
+    (journal,) = rig.folder.glob("*journal.json")
+    assert SECRET not in journal.read_text()
+    rig.events.append(fault := await rig.find())
+    assert verdicts(rig) == [("rank-killed", 0, Weight.KILLED)]
+    assert (fault.ago > 0, journal.exists(), files_of(rig)) == (True, False, [])
+
+
 @pytest.mark.parametrize(
     ("change", "said"),
     [

@@ -53,6 +53,7 @@ class CheckpointFile(msgspec.Struct, frozen=True, kw_only=True):
     key: str | None
     node: Checkpoint
     launch_settings: dict[str, LaunchSettings] = {}  # by the keys of launch configs
+    served_settings: dict[str, LaunchSettings] = {}  # as in state.json, whose disk may hang
     staged: dict[str, SavedFiles] = {}  # by ticket
     runs: tuple[SavedRun, ...] = ()
     corrections: tuple[Finding, ...] = ()  # the warnings about the running generation's overlay

@@ -34,6 +34,7 @@ class ShellState:
     host: str
     settings: StagedSettings  # in use
     launch_settings: Mapping[str, LaunchSettings] = field(default_factory=dict)
+    served_settings: Mapping[str, LaunchSettings] = field(default_factory=dict)
     staged: Mapping[str, StagedFiles] = field(default_factory=dict)  # by ticket
     runs: tuple[SavedRun, ...] = ()
     corrections: tuple[Finding, ...] = ()
@@ -129,6 +130,7 @@ def _read(path: Path, supervisor: Supervisor) -> Inheritance | None:
         host=saved.host,
         settings=StagedSettings(saved.spec, key(saved.key)),
         launch_settings=saved.launch_settings,
+        served_settings=saved.served_settings,
         staged={
             ticket: StagedFiles(StagedSettings(each.spec, key(each.key)), key(each.old_key))
             for ticket, each in saved.staged.items()
@@ -150,6 +152,7 @@ def _as_file(node: Checkpoint, shell: ShellState) -> CheckpointFile:
         key=name(shell.settings.key),
         node=node,
         launch_settings=dict(shell.launch_settings),
+        served_settings=dict(shell.served_settings),
         staged={
             ticket: SavedFiles(
                 spec=each.settings.spec, key=name(each.settings.key), old_key=name(each.old_key)

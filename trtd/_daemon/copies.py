@@ -1,7 +1,9 @@
 """Runs the copies that the leader has given this host, each in a shell of its own."""
 
+import asyncio
 import time
 from dataclasses import replace
+from typing import Any
 
 import msgspec
 
@@ -26,7 +28,16 @@ class Copies:
         self._shell = shell
         self._tasks = tasks
         self._incarnation = 0
+        self._starting: set[asyncio.Future[None]] = set()
         shell.perform_for_copies = self._perform
+
+    async def resumed(self) -> None:
+        """Return once each inherited copy has attached to its ranks. Raises what one has raised."""
+        outcome: asyncio.Future[Any] = self._shell.outcome
+        for started in list(self._starting):
+            await asyncio.wait([started, outcome], return_when=asyncio.FIRST_COMPLETED)
+        if outcome.done():
+            outcome.result()
 
     def _perform(self, action: actions.CopyAction) -> None:
         shell = self._shell
@@ -40,6 +51,8 @@ class Copies:
         shell.copies[copy.id] = started = CopyShell(copy, shell, self._incarnation, tasks)
         if action.takes_over:
             started.take_over()
+        self._starting.add(started.has_started)
+        started.has_started.add_done_callback(self._starting.discard)
         self._tasks.start(self._run(copy, started, tasks))
 
     async def _run(self, copy: Copy, started: "CopyShell", tasks: Tasks) -> None:
@@ -49,7 +62,8 @@ class Copies:
             started.start()
             await started.outcome
         except Exception as error:  # noqa: BLE001 - as in the member's own state machines
-            shell.outcome.set_exception(error)
+            if not shell.outcome.done():
+                shell.outcome.set_exception(error)
             return
         finally:
             await tasks.cancel()
@@ -67,6 +81,7 @@ class CopyShell(Shell):
         self._member = member
         self._early: list[events.Event] | None = []  # until it has resumed
         self._told: CopyState | None = None
+        self.has_started: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         spec, store = _spec_of(copy, member.spec, member.host), _CopyStore(copy, member.store)
         store.incarnation = incarnation
         super().__init__(spec, member.host, store, tasks, member.supervisor)
@@ -77,6 +92,7 @@ class CopyShell(Shell):
 
     def take_over(self) -> None:
         """Carry on with the ranks that the member has had until now."""
+        self.checkpointer.inheritance = None  # of a daemon that died in this very step
         self.node = copy_node.taken_over(self._copy, self.node.config, self._member.last_node)
         self._member.hand_launch_to(self)
         self.save()
@@ -89,6 +105,7 @@ class CopyShell(Shell):
         for event in early:
             self.emit(event)
         self._tasks.supervise(self._tick)
+        self.has_started.set_result(None)
 
     def deliver(self, event: events.Event) -> None:
         if self._early is None:

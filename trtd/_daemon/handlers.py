@@ -212,6 +212,11 @@ class RequestHandlers:
         last = supervisor.last_upgrade
         if last and (last.state == "pending" or last.ticket == ticket):
             return last.ticket
+        for trouble in filter(
+            None, (each.checkpointer.trouble for each in self._shell.with_copies)
+        ):
+            message = f"The daemon was not restarted. {trouble.message}"
+            raise refusal(Cause.UPGRADE_FAILED, message, trouble.remedy, self._shell.host)
         supervisor.upgrade(ticket)
         return ticket
 

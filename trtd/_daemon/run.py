@@ -46,6 +46,7 @@ from trtd._words import local_time, one_line, printable
 _PING_INTERVAL = 0.25
 _RESUME_SECONDS = 10.0  # for which a stop waits until a successor has taken over the ranks
 _RELOAD_SECONDS = 20.0  # for which a command that asks nothing still counts as following a reload
+_DISK_SECONDS = 1.0  # for which a successor waits for the state folder, while the lease runs
 _RETRY_INTERVAL = 2.0
 _TIDY_DELAY = 0.25  # after the first token, so that no recovery waits for it
 _OWN_FAULT_SHOWN = 600.0  # seconds for which status shows that a side task has failed
@@ -56,6 +57,7 @@ class _Setup:
     spec: Spec
     host: str
     key: keys.ClusterKey | None  # one host has no mesh
+    is_inherited: bool = False  # from a checkpoint
 
 
 async def run(spec_path: Path, chosen_host: str | None, supervisor: Supervisor) -> int:
@@ -94,9 +96,7 @@ class _Daemon:
         for number in (signal.SIGINT, signal.SIGHUP):
             if number is signal.SIGINT or signal.getsignal(number) is not signal.SIG_IGN:  # nohup
                 loop.add_signal_handler(number, self._on_signal)
-        signal.pthread_sigmask(
-            signal.SIG_UNBLOCK, STOP_SIGNALS
-        )  # the supervisor has held them back
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)  # the supervisor blocked them
         _raise_limits()
         heap.keep_one_heap()
         keeper.adopt_orphans()
@@ -146,7 +146,7 @@ class _Daemon:
         """Return the spec and the key that were in use, or else what their files say."""
         if inheritance := await checkpointer.take_over(self._supervisor):
             in_use = inheritance.shell.settings
-            return _Setup(in_use.spec, inheritance.shell.host, in_use.key)
+            return _Setup(in_use.spec, inheritance.shell.host, in_use.key, is_inherited=True)
         while True:
             try:
                 setup = await in_thread(self._read)
@@ -175,12 +175,8 @@ class _Daemon:
         make_path = partial(folders.make_socket_path, spec.path, host)
         if not self._supervisor.is_successor:
             await self._claim(spec, host, make_path)
-        store = Store(folders.member_state(spec, host))
-        await in_thread(store.load)
+        store = await self._open_store(setup)
         tasks.supervise(lambda: self._log_file.keep(store.folder))
-        with contextlib.suppress(OSError):
-            await in_thread(lambda: self._record(Outcome("stopped")))
-            await in_thread(lambda: folders.link_spec(spec.path))
 
         shell = Shell(spec, host, store, tasks, self._supervisor)
         self._stopper = Stopper(shell, tasks, self._on_signal)
@@ -189,11 +185,12 @@ class _Daemon:
             Metrics(shell),
             own_address(spec, host),
         )
-        Copies(shell, tasks)
+        copies = Copies(shell, tasks)
         shell.mesh_manager.answer = handlers.answer_member
         stack.push_async_callback(shell.mesh_manager.close)
         await shell.mesh_manager.use(spec, setup.key)
         await shell.resume()
+        await copies.resumed()  # before any verdict, which would also confirm an upgrade
         control = ControlServer(make_path, self._supervisor, tasks, handlers.answer_user)
         await stack.enter_async_context(control)
         health = self._health = HealthServer(self._supervisor, tasks, metrics.text)
@@ -215,6 +212,27 @@ class _Daemon:
         if self._is_stopping:
             shell.emit(events.StopAsked())
         return shell
+
+    async def _open_store(self, setup: _Setup) -> Store:
+        """Return the member's store. With a checkpoint, it does not wait for a hung disk."""
+        folder, is_on_trial = (
+            folders.member_state(setup.spec, setup.host),
+            self._supervisor.is_on_trial,
+        )
+
+        def load() -> Store:
+            store = Store(folder)
+            store.load(must_be_readable=is_on_trial)
+            with contextlib.suppress(OSError):
+                self._record(Outcome("stopped"))
+                folders.link_spec(setup.spec.path)
+            return store
+
+        seconds = _DISK_SECONDS if setup.is_inherited and not is_on_trial else None
+        try:
+            return await asyncio.wait_for(in_thread(load), seconds)
+        except asyncio.TimeoutError:
+            return Store(folder)
 
     async def _claim(self, spec: Spec, host: str, make_path: Callable[[], Path]) -> None:
         """Take the member's lock and make its run folder, both for the supervisor's whole life."""
@@ -303,7 +321,7 @@ class _Daemon:
         self._end(Outcome("failed", (log.internal_error(error),)))
 
     def _on_side_failure(self, error: BaseException) -> None:
-        """Log and show a side task's failure. To end the daemon would cost a load of the model."""
+        """Log and show a side task's failure. A successor would most likely fail likewise."""
         if (origin := log.origin(error)) in self._own_faults:
             return
         self._own_faults.add(origin)

@@ -59,6 +59,8 @@ class Shell:
         self.checkpointer = Checkpointer(spec, supervisor)
         inheritance = self.checkpointer.inheritance
         before = inheritance.shell if inheritance else None
+        if before:
+            store.launch_settings = {**store.launch_settings, **before.served_settings}
         self.snapshots = SnapshotCache(
             host,
             self._needed_launch_configs,
@@ -92,9 +94,8 @@ class Shell:
         self._tasks = tasks
         self._queue: collections.deque[events.Event] = collections.deque()
         self._surveying: asyncio.Task[None] | None = None
-        self._inherits_ranks = (
-            not inheritance
-        )  # from an earlier daemon, until they are seen to have ended
+        # Whether ranks that an earlier daemon has killed may still be ending.
+        self._inherits_ranks = not inheritance
         self.launch_inputs: LaunchInputs | None = None
         self._warnings: dict[str, tuple[Finding, ...]] = {}
         self.observers.append(lambda: self.warn("checkpoint", self.checkpointer.trouble))
@@ -113,6 +114,10 @@ class Shell:
         for action in resuming.unfinished(self.node):
             if isinstance(action, actions.Prepare):
                 self._tasks.start(self._prepare_again(action))
+            elif isinstance(action, actions.StartCopy):
+                self._perform(
+                    action
+                )  # its failure must end this daemon, as that of the member's does
             else:
                 self._perform_all([action])
         if lost:
@@ -133,6 +138,7 @@ class Shell:
             host=self.host,
             settings=self._adopted or staging.StagedSettings(self.spec, self.mesh_manager.key),
             launch_settings=self.snapshots.in_use,
+            served_settings=self.store.launch_settings,
             staged=dict(self.staged),
             runs=self.runs,
             corrections=self._warnings.get("overlay", ()),
@@ -262,10 +268,9 @@ class Shell:
             except Exception as error:  # noqa: BLE001 - the one failure that ends the daemon
                 self.outcome.set_exception(error)
                 return
-            # UseStaged changes only what is in memory. All else must find its checkpoint written.
-            self._perform_all(each for each in todo if isinstance(each, actions.UseStaged))
+            self._perform_all(each for each in todo if _precedes_checkpoint(each))
             self.save()
-            self._perform_all(each for each in todo if not isinstance(each, actions.UseStaged))
+            self._perform_all(each for each in todo if not _precedes_checkpoint(each))
             self._queue.popleft()
         for observer in self.observers:
             with self._tasks.reporting():
@@ -355,7 +360,11 @@ class Shell:
             layout=action.layout,
             launch_inputs=self.launch_inputs,
             log_root=self.store.log_root,
-            supervisor=Supervision(pid=self.supervisor.pid, lifeline=self.supervisor.lifeline),
+            supervisor=Supervision(
+                pid=self.supervisor.pid,
+                lifeline=self.supervisor.lifeline,
+                run_folder=self.supervisor.run_folder,
+            ),
         )
         self.launch = Launch(context, self._tasks, self._on_launch_event, self._on_logs_lost)
         if action.layout.head == self.host:
@@ -368,7 +377,9 @@ class Shell:
 
     async def _attach(self, grant: Grant) -> events.Faulted | None:
         """Take over the ranks from their keeper. If they have gone unasked, return why."""
-        kept = await handover.find(self.spec, self.host, grant.generation)
+        kept = await handover.find(
+            self.spec, self.host, grant.generation, self.supervisor.run_folder
+        )
         if isinstance(kept, events.Faulted):
             return None if grant.stage == "releasing" else kept
         self.launch_inputs = kept.context.launch_inputs  # a survey comes before the next launch
@@ -481,6 +492,15 @@ class Shell:
         spec = self.launch.context.spec if self.launch else self.launch_spec
         if (endpoints := endpoints_of(spec, self.host)) != self.node.config.endpoints:
             self.emit(events.EndpointsChanged(endpoints))
+
+
+def _precedes_checkpoint(action: actions.Action) -> bool:
+    """Whether the checkpoint relies on this action. All others must find it written.
+
+    It names the settings in use, and gives up ranks only once a copy's own checkpoint has them.
+    """
+    is_takeover = isinstance(action, actions.StartCopy) and action.takes_over
+    return is_takeover or isinstance(action, actions.UseStaged)
 
 
 _OLD_RANKS = Finding(

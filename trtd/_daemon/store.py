@@ -13,7 +13,7 @@ from trtd._causes import Cause
 from trtd._core.incidents import Incident, newer
 from trtd._core.persistent_state import PersistentState
 from trtd._daemon import records
-from trtd._findings import Finding
+from trtd._findings import Finding, TrtdError, refusal
 from trtd._planning.names import Generation
 from trtd._survey.launch_settings import LaunchSettings
 
@@ -37,14 +37,16 @@ class Store:
         self._changed = asyncio.Event()
         self._saved = asyncio.Event()
 
-    def load(self) -> None:
-        """Read the state. A damaged file is renamed and reported. It blocks."""
+    def load(self, *, must_be_readable: bool = False) -> None:
+        """Read the state. A damaged file is renamed and reported, or else refused. It blocks."""
         path = self.folder / records.STATE_FILE
         try:
             state = records.read(path, records.State)
         except (FileNotFoundError, NotADirectoryError):
             return
         except (OSError, ValueError) as error:
+            if must_be_readable:
+                raise _refusal(path, error) from error
             aside = path.with_name(f"{path.name}.{self.incarnation}.unreadable")
             with contextlib.suppress(OSError):
                 self._renamed = path.rename(aside)
@@ -126,6 +128,13 @@ class Store:
         records.write(self.folder / records.STATE_FILE, state)
         for incident in incidents:
             records.write_incident(self.folder / records.INCIDENT_FOLDER, incident)
+
+
+def _refusal(path: Path, error: Exception) -> TrtdError:
+    reason = error.strerror if isinstance(error, OSError) else error
+    message = f"This trtd cannot read the state that the last daemon has left: {reason}."
+    remedy = "Upgrade one release at a time. If the file is damaged, remove it and try again."
+    return refusal(Cause.DAEMON_NOT_RESUMED, message, remedy, str(path))
 
 
 def _unreadable(path: Path, aside: Path, error: Exception) -> Finding:

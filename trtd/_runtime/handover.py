@@ -17,7 +17,7 @@ from trtd._findings import Finding, TrtdError
 from trtd._host import peers
 from trtd._host.process import Process
 from trtd._planning.names import SHARED_MEMORY, Generation, Scratch, member_prefix
-from trtd._runtime import faults, keeper, keeper_channel, manifest
+from trtd._runtime import faults, first_death, keeper, keeper_channel, manifest
 from trtd._runtime.faults import LocalFault
 from trtd._runtime.keeper_client import KeeperConnection
 from trtd._runtime.launch_context import LaunchContext
@@ -41,7 +41,9 @@ class Kept:
     process: Process
 
 
-async def find(spec: Spec, host: str, generation: Generation) -> Kept | events.Faulted:
+async def find(
+    spec: Spec, host: str, generation: Generation, run_folder: Path | None = None
+) -> Kept | events.Faulted:
     """Return the generation's keeper. If there is none to attach to, clean up and return why.
 
     Raises TrtdError, and changes nothing, if this release cannot read the keeper's snapshot.
@@ -55,11 +57,13 @@ async def find(spec: Spec, host: str, generation: Generation) -> Kept | events.F
     except asyncio.TimeoutError:
         fault = faults.of_unready_keeper(launcher)
     except FileNotFoundError:  # only a keeper that is killed leaves its socket behind
-        fault = faults.of_lease(launcher)
+        scratch = Scratch.of(spec.path, host, generation)
+        death = run_folder and first_death.take(first_death.journal_path(run_folder, scratch))
+        fault = death or faults.of_lease(launcher)
     except OSError:
         fault = faults.of_keeper(launcher, None)
     await _end(prefix)
-    return events.Faulted(generation, fault.finding, fault.weight)
+    return events.Faulted(generation, fault.finding, fault.weight, fault.rank, ago=fault.ago)
 
 
 async def check(spec: Spec, host: str) -> None:

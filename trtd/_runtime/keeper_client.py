@@ -16,7 +16,7 @@ from trtd._findings import ConditionError, Finding
 from trtd._host import gpus, locks, pidfd, procfs
 from trtd._host.process import Process
 from trtd._planning.names import SHARED_MEMORY, member_prefix
-from trtd._runtime import keeper, keeper_reports
+from trtd._runtime import first_death, keeper, keeper_reports
 from trtd._runtime.keeper_channel import Channel, Message
 from trtd._runtime.launch_context import LaunchContext
 
@@ -129,8 +129,11 @@ class KeeperClient:
 
     def open(self, ranks: Sequence[Mapping[str, object]], manifest: Mapping[str, object]) -> None:
         """Have the keeper serve the launcher and the wrappers. From now on it can be attached."""
-        with listening(self._context.scratch.socket) as listener:
-            self.send("open", [listener.fileno()], ranks=ranks, manifest=manifest)
+        scratch, supervisor, journal = self._context.scratch, self._context.supervisor, None
+        if supervisor and supervisor.run_folder:
+            journal = str(first_death.journal_path(supervisor.run_folder, scratch))
+        with listening(scratch.socket) as listener:
+            self.send("open", [listener.fileno()], ranks=ranks, manifest=manifest, journal=journal)
 
     async def reports(self) -> AsyncIterator[keeper_reports.Report]:
         """Yield all that the keeper reports, from its start until its end."""

@@ -1,11 +1,14 @@
 """What has happened under a keeper, in order. Each daemon that attaches is told all of it."""
 
+import json
 import time
 from collections.abc import Sequence
 
 from trtd._host import pidfd
-from trtd._runtime.keeper_channel import Channel, Message
+from trtd._runtime.keeper_channel import VERSION, Channel, Message
 from trtd._runtime.keeper_loop import Loop
+
+_OF_RANKS = ("started", "watched", "exits", "wrapper_ended")  # none has a command or a secret
 
 
 class Journal:
@@ -63,6 +66,17 @@ class Journal:
         if ended:
             codes = [(pid, pidfd.exit_code(self.pidfds[pid], pid)) for pid in ended]
             self._add({"type": "exits", "codes": codes}, ())
+
+    def leave(self, path: str, notes: object) -> None:
+        """Write down what has become of the ranks, for a daemon that comes after this keeper."""
+        now = time.monotonic()
+        reports = [
+            {**report, "ago": now - at}
+            for report, _, at in self._entries
+            if report["type"] in _OF_RANKS
+        ]
+        with open(path, "w") as file:
+            json.dump({"version": VERSION, "at": now, "reports": reports, "notes": notes}, file)
 
     def _add(self, report: Message, descriptors: Sequence[int]) -> None:
         self._entries.append((report, descriptors, time.monotonic()))

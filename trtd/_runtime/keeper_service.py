@@ -32,6 +32,7 @@ class KeeperService:
         self._pidfd = pidfd.of(os.getpid())
         self._manifest: object = None  # this and the notes are the daemons', and never read here
         self._notes: object = {}
+        self._journal_path: str | None = None  # where to leave it if the lease runs out
         self._names: dict[int, str] = {}  # of the children, by pid
         self._run_names: set[str] = set()
         self._signalled: set[tuple[int, int]] = set()
@@ -52,6 +53,9 @@ class KeeperService:
         self._reap()  # what has ended by itself may be the first fault
         if not self._is_ending:
             self._journal.add({"type": "lease_expired"})
+            if self._journal_path:
+                with contextlib.suppress(OSError):
+                    self._journal.leave(self._journal_path, self._notes)
 
     def _end(self) -> None:
         self._is_ending = True
@@ -83,7 +87,7 @@ class KeeperService:
                 self._launch_socket.open(
                     socket.socket(fileno=order["descriptors"][0]), order["ranks"]
                 )
-                self._manifest = order["manifest"]
+                self._manifest, self._journal_path = order["manifest"], order.get("journal")
             case "notes":
                 self._notes = order["notes"]
             case "run" if order["name"] not in self._run_names:

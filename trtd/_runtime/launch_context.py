@@ -27,6 +27,7 @@ class Supervision:
 
     pid: int
     lifeline: int  # a descriptor that can be read once the supervisor is ending
+    run_folder: Path | None = None  # where it leaves its journal if its lease runs out
 
 
 @dataclass(frozen=True, kw_only=True)
