@@ -117,15 +117,21 @@ def _convert_the_kernels_times(speeds):
     idle_connections.is_idle = is_idle
 
 
+def _set(constants, prefix):
+    for full_name, value in constants.items():
+        if full_name.startswith(prefix):
+            module, _, name = full_name.rpartition(".")
+            assert hasattr(importlib.import_module(module), name), full_name
+            setattr(sys.modules[module], name, value)
+
+
 def _run_trtd(path, constants, *words):
     if protocol.VARIABLE not in os.environ:  # it keeps the real time, and runs this script again
+        _set(json.loads(constants), "trtd._supervisor.")
         sys.exit(supervisor.run())
     speeds = _Speeds(Path(path))
     _follow(speeds)
-    for full_name, value in json.loads(constants).items():
-        module, _, name = full_name.rpartition(".")
-        assert hasattr(importlib.import_module(module), name), full_name
-        setattr(sys.modules[module], name, value)
+    _set(json.loads(constants), "")
     _convert_the_kernels_times(speeds)
 
     from trtd._cli.trtd import main

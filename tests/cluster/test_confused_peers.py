@@ -41,7 +41,8 @@ class Target:
         self.deployment, self.status = deployment, deployment.serving()
         self.answer = deployment.ask(self.status)
         self.host = self.status["head"]
-        self.process = deployment.daemon(self.host)
+        daemon = deployment.daemon(self.host)
+        self.processes = (daemon, daemon.parent())  # the supervisor has the HTTP port
         self.key = keys.read(deployment.folder / "cluster.key")
         runtime = Path(deployment.env["TRTD_RUNTIME_DIR"])
         self.control = runtime / socket_pattern("demo", deployment.spec, self.host)
@@ -83,8 +84,11 @@ class Target:
                     peer.disable_monitor()
 
     def memory(self, field="VmRSS"):
-        text = Path(f"/proc/{self.process.pid}/status").read_text()
-        return int(re.search(rf"{field}:\s*(\d+) kB", text)[1]) << 10
+        texts = (Path(f"/proc/{each.pid}/status").read_text() for each in self.processes)
+        return sum(int(re.search(rf"{field}:\s*(\d+) kB", text)[1]) << 10 for text in texts)
+
+    def descriptors(self):
+        return sum(each.num_fds() for each in self.processes)
 
     def assert_serves(self):
         status = ControlClient(self.control).status()
@@ -102,7 +106,7 @@ def served(triton, tiny, tmp_path_factory):
     with tempfile.TemporaryDirectory(prefix="trtd-run-") as runtime:
         deployment = Deployment(folder, triton, models, size=2, runtime=runtime)
         with contextlib.closing(deployment):
-            deployment.clock = DaemonClock(deployment)
+            deployment.clock = DaemonClock(deployment, {"trtd._supervisor.health._DEADLINE": 4})
             yield deployment.start()
 
 
@@ -114,13 +118,14 @@ def head(served):
 @contextlib.contextmanager
 def unharmed(head, *, held=0):
     """`held` is what ZeroMQ may keep on top of that, for a while."""
-    descriptors, memory = head.process.num_fds(), head.memory()
+    descriptors, memory = head.descriptors(), head.memory()
     logged = len(head.deployment.log(head.host))
-    Path(f"/proc/{head.process.pid}/clear_refs").write_text("5")  # forgets the peak so far
+    for process in head.processes:
+        Path(f"/proc/{process.pid}/clear_refs").write_text("5")  # forgets the peak so far
     yield
     head.assert_serves()
     assert head.memory("VmHWM") - memory < ROOM + held
-    waiting.until(lambda: head.process.num_fds() <= descriptors, "its descriptors to be closed")
+    waiting.until(lambda: head.descriptors() <= descriptors, "its descriptors to be closed")
     waiting.until(lambda: head.memory() - memory < ROOM, "its memory to be given back")
     log = head.deployment.log(head.host)[logged:]
     assert "Traceback" not in log
@@ -212,10 +217,10 @@ def test_slow_peers_hold_up_no_one_and_are_sent_away(head):
 @pytest.mark.parametrize("port", ["control", "http"])
 def test_of_many_idle_connections_only_the_newest_are_kept(head, port):
     with unharmed(head), contextlib.ExitStack() as stack:
-        descriptors = head.process.num_fds()
+        descriptors = head.descriptors()
         peers = [stack.enter_context(head.connect(port)) for _ in range(MANY)]
         head.assert_serves()  # over connections that came after all of those
-        assert head.process.num_fds() < descriptors + connection_limits._MAX_CONNECTIONS + 10 < MANY
+        assert head.descriptors() < descriptors + connection_limits._MAX_CONNECTIONS + 10 < MANY
         assert read_to_end(peers[0]) == b""
 
 
