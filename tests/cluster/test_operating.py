@@ -42,7 +42,7 @@ def background():
 
 
 def test_an_incident_shows_in_every_command_route_and_metric(deploy, background):
-    deployment = deploy(ranks=2, spares=1)
+    deployment = deploy(ranks=2, spares=1, host_timeout=3)
     DaemonClock(deployment, QUICK_STOP)
     head, worker, spare = deployment.hosts
     assert deployment.attempt("wait", deployment.spec, "--timeout", "0").returncode == 1
