@@ -73,9 +73,12 @@ def endpoints(status):
 
 
 def launches(status):
-    """What stays the same for as long as a replica is untouched, by its number."""
+    """What stays the same for as long as a replica is untouched, by its number.
+
+    A pid would not do: under vLLM a rank has its server's until its worker process is found.
+    """
     running = (each for each in status["replicas"] if each["head"])
-    return {each["replica"]: (each["generation"], each["ranks"]) for each in running}
+    return {each["replica"]: (each["generation"], each["endpoints"]) for each in running}
 
 
 def revisions(status):
