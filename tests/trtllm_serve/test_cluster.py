@@ -8,6 +8,7 @@ import pytest
 from tests.cluster import faults
 from tests.cluster.loopback import PROMPT, causes
 from tests.cluster.test_kinds import listens, node, rank_log
+from tests.cluster.updates import undisturbed
 from tests.hosts import waiting
 from tests.trtllm_serve import support
 from tests.trtllm_serve.deployment import TrtllmServeDeployment
@@ -51,6 +52,9 @@ def test_it_recovers_from_a_killed_rank_an_exception_and_a_hang(deploy, answer):
         assert [each.id for each in client.models.list()] == ["chat"]
     assert deployment.ask(status) == answer
     assert "('moe_expert_parallel_size', 2)" in rank_log(deployment, head, 0)
+
+    with undisturbed(deployment, status, answer):  # all that follows is seen by successors
+        faults.replace_daemons(deployment, deployment.hosts)
 
     node(deployment, status, "worker").kill()
     status, incident = faults.recovery(deployment, status, answer)
