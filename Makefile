@@ -1,13 +1,14 @@
 VENV ?= .venv
 RUN := "$(VENV)/bin/python" -m
 
-.PHONY: help demo test test-vllm quick lint bench simulate soak clean host-tools demo-tools dev-tools
+.PHONY: help demo test test-vllm test-dashboard quick lint bench simulate soak clean host-tools demo-tools dev-tools
 .NOTPARALLEL:
 
 help:
 	@echo 'make demo      serve a real model on this machine, kill a rank, and roll an update'
 	@echo 'make test      run the tests; hosts need root, and other Pythons micromamba'
 	@echo 'make test-vllm VLLM=PROGRAM  put a real vLLM through faults; needs root'
+	@echo 'make test-dashboard [VLLM=PROGRAM]  run every panel on a cluster; needs prometheus'
 	@echo 'make quick     run the tests that need no server and no download'
 	@echo 'make lint      check style and types'
 	@echo 'make bench     time explain, gathering and recovery against their targets; needs root'
@@ -28,6 +29,10 @@ test: host-tools
 
 test-vllm: host-tools
 	$(if $(VLLM),TRTD_TEST_VLLM="$(VLLM)") $(RUN) pytest -v --durations=0 -m vllm tests/vllm
+
+test-dashboard: host-tools
+	@command -v prometheus >/dev/null || { echo 'Put the program prometheus on PATH.' >&2; exit 1; }
+	$(if $(VLLM),TRTD_TEST_VLLM="$(VLLM)") $(RUN) pytest -v -m dashboard tests/alerts
 
 quick: dev-tools
 	$(RUN) tests.lanes --quick

@@ -17,7 +17,7 @@ from dataclasses import dataclass
 
 from tests import pythons
 
-QUICK = "not (cluster or hosts or hub or index or vllm)"
+QUICK = "not (cluster or hosts or hub or index or vllm or dashboard)"
 _BRIEFLY = ["-q", "--durations=5", "--hypothesis-profile=ci"]  # a profile that minds no slowness
 _QUICK_PYTEST = [sys.executable, "-m", "pytest", *_BRIEFLY, "-m", QUICK]
 # These only compute, so one Python is enough, and they can wait for ever for a core. Any other

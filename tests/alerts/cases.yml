@@ -33,7 +33,9 @@ tests:
       - {expr: &firing 'count by (alertname) (ALERTS{alertstate="firing"})', eval_time: 3m}
       - expr: *firing
         eval_time: 15m
-        exp_samples: [{labels: '{alertname="TrtdNotServing"}', value: 1}]
+        exp_samples:
+          - {labels: '{alertname="TrtdNotServing"}', value: 1}
+          - {labels: '{alertname="TrtdRepeatedOutages"}', value: 1}
     alert_rule_test:
       - alertname: TrtdNotServing
         eval_time: 15m
@@ -42,6 +44,7 @@ tests:
             exp_annotations:
               summary: m is not serving.
               description: "`trtctl status` on any of its hosts says what it waits for."
+              runbook: docs/runbooks.md#trtdnotserving
 
   - name: every daemon goes
     interval: 1m
@@ -132,6 +135,7 @@ tests:
             exp_annotations:
               summary: m lacks 1 of its hosts.
               description: "`trtctl status` names them."
+              runbook: docs/runbooks.md#trtdmemberabsent
 
   - name: the only spare has taken the place of a lost host
     interval: 1m
@@ -191,6 +195,7 @@ tests:
             exp_annotations:
               summary: m lacks 1 of its replicas.
               description: "The others serve. `trtctl status` says what each waits for."
+              runbook: docs/runbooks.md#trtdreplicadown
 
   - name: a rollout has one replica down at a time, then a second fails, and then it is stuck
     interval: 1m
@@ -252,6 +257,7 @@ tests:
             exp_annotations:
               summary: GPU 1 of a is in quarantine.
               description: "`trtctl quarantine list` says why. Clear it once it is repaired."
+              runbook: docs/runbooks.md#trtdgpuinquarantine
 
   - name: a disk fills, and is cleared
     interval: 1m
@@ -299,3 +305,64 @@ tests:
         eval_time: 7m
         exp_samples: [{labels: '{alertname="TrtdDaemonRestarted"}', value: 1}]
       - {expr: *firing, eval_time: 40m}
+
+  - name: outages that are each too short for TrtdNotServing
+    interval: 1m
+    input_series:
+      - series: 'trtd_state{deployment="three", instance="a", state="serving"}'
+        values: 1 0 1 0 1 0 1x70
+      - series: 'trtd_state{deployment="two-long", instance="a", state="serving"}'
+        values: 1 0x3 1 0x2 1x70
+      - series: 'trtd_state{deployment="two-short", instance="a", state="serving"}'
+        values: 1 0 1 0 1x70
+      - series: 'trtd_state{deployment="one-long", instance="a", state="serving"}'
+        values: 1 0x9 1x70
+      - series: 'trtd_state{deployment="one-member-cut-off", instance="a", state="serving"}'
+        values: 1 0 1 0 1 0 1x70
+      - series: 'trtd_state{deployment="one-member-cut-off", instance="b", state="serving"}'
+        values: 1x80
+    promql_expr_test:
+      - expr: &outages 'count by (deployment) (ALERTS{alertname="TrtdRepeatedOutages"})'
+        eval_time: 15m
+        exp_samples:
+          - {labels: '{deployment="three"}', value: 1}
+          - {labels: '{deployment="two-long"}', value: 1}
+      - {expr: *outages, eval_time: 65m}
+
+  - name: requests fail, in each way that a server counts
+    interval: 1m
+    input_series:
+      - {series: 'nv_inference_request_failure{job="trtd-servers", deployment="triton", model="a", reason="BACKEND"}', values: 0+10x20}
+      - {series: 'nv_inference_request_success{job="trtd-servers", deployment="triton", model="a"}', values: 0+90x20}
+      - {series: 'nv_inference_request_success{job="trtd-servers", deployment="triton", model="b"}', values: 0+900x20}
+      - {series: 'trtd_python_model{job="trtd-servers", deployment="python", model="a", count="errors"}', values: 0+10x20}
+      - {series: 'nv_inference_request_success{job="trtd-servers", deployment="python", model="a"}', values: 0+100x20}
+      - {series: 'http_requests_total{job="trtd-servers", deployment="http", status="5xx"}', values: 0+10x20}
+      - {series: 'http_requests_total{job="trtd-servers", deployment="http", status="2xx"}', values: 0+90x20}
+      - {series: 'vllm:request_success_total{job="trtd-servers", deployment="engine", finished_reason="error"}', values: 0+10x20}
+      - {series: 'vllm:request_success_total{job="trtd-servers", deployment="engine", finished_reason="stop"}', values: 0+90x20}
+    promql_expr_test:
+      - {expr: *firing, eval_time: 4m}
+      - expr: count by (deployment) (ALERTS{alertname="TrtdRequestErrors", alertstate="firing"})
+        eval_time: 15m
+        exp_samples:
+          - {labels: '{deployment="triton"}', value: 1}
+          - {labels: '{deployment="python"}', value: 1}
+          - {labels: '{deployment="http"}', value: 1}
+          - {labels: '{deployment="engine"}', value: 1}
+
+  - name: few errors, clients that give up or ask wrongly, no requests, and another job's errors
+    interval: 1m
+    input_series:
+      - {series: 'nv_inference_request_failure{job="trtd-servers", deployment="few", model="a", reason="BACKEND"}', values: 0+4x20}
+      - {series: 'nv_inference_request_failure{job="trtd-servers", deployment="few", model="a", reason="CANCELED"}', values: 0+50x20}
+      - {series: 'nv_inference_request_success{job="trtd-servers", deployment="few", model="a"}', values: 0+96x20}
+      - {series: 'trtd_python_model{job="trtd-servers", deployment="few", model="a", count="errors"}', values: 0+4x20}
+      - {series: 'nv_inference_request_failure{job="trtd-servers", deployment="idle", model="a", reason="BACKEND"}', values: 7x20}
+      - {series: 'nv_inference_request_success{job="trtd-servers", deployment="idle", model="a"}', values: 7x20}
+      - {series: 'http_requests_total{job="trtd-servers", deployment="vllm", status="4xx"}', values: 0+50x20}
+      - {series: 'http_requests_total{job="trtd-servers", deployment="vllm", status="5xx"}', values: 0+1x20}
+      - {series: 'vllm:request_success_total{job="trtd-servers", deployment="vllm", finished_reason="abort"}', values: 0+50x20}
+      - {series: 'http_requests_total{job="other", deployment="shop", status="5xx"}', values: 0+50x20}
+    promql_expr_test:
+      - {expr: ALERTS, eval_time: 15m, exp_samples: []}

@@ -1,4 +1,4 @@
-"""/live, /ready and /metrics. The supervisor takes each request, and answers /ready itself.
+"""The health port's routes. The supervisor takes each request, and answers /ready itself.
 
 It passes the others on to the daemon's loop, so a frozen daemon does not answer /live.
 """
@@ -45,8 +45,15 @@ def _verdict(view: View | None, host: str) -> tuple[bool, str]:
 class HealthServer:
     """The daemon's part of the HTTP server that load balancers and Prometheus ask."""
 
-    def __init__(self, supervisor: Supervisor, tasks: Tasks, metrics: Callable[[], bytes]) -> None:
-        self._supervisor, self._tasks, self._metrics = supervisor, tasks, metrics
+    def __init__(
+        self,
+        supervisor: Supervisor,
+        tasks: Tasks,
+        metrics: Callable[[], bytes],
+        targets: Callable[[], bytes],
+    ) -> None:
+        self._supervisor, self._tasks = supervisor, tasks
+        self._metrics, self._targets = metrics, targets
 
     async def serve(self, address: str, port: int, warn: Warn) -> None:
         """Give the supervisor the port. A taken one is only a warning: the model still serves."""
@@ -75,7 +82,10 @@ class HealthServer:
             return health.response(method, "200 OK", b"live\n")
         if path == "/metrics":
             return health.response(method, "200 OK", self._metrics(), _PROMETHEUS)
-        return health.response(method, "404 Not Found", b"There are /live, /ready and /metrics.\n")
+        if path == "/targets":
+            return health.response(method, "200 OK", self._targets(), "application/json")
+        routes = b"There are /live, /ready, /metrics and /targets.\n"
+        return health.response(method, "404 Not Found", routes)
 
 
 async def _listener(address: str, port: int) -> socket.socket:

@@ -23,12 +23,19 @@ class Metrics(Collector):
     def __init__(self, shell: Shell) -> None:
         self._shell = shell
         self._families = Families(shell.spec.name)
-        self._replicas = ReplicaMetrics(shell) if shell.spec.replicas else None
+        self._replica_metrics: ReplicaMetrics | None = None
         self._restarts = no_restarts()
         earlier = shell.store.persistent.incident
         self._counted: Generation | None = earlier.generation if earlier else None
         self._registry = CollectorRegistry()
         self._registry.register(self)
+
+    @property
+    def _replicas(self) -> ReplicaMetrics | None:
+        """None until the spec has `replicas`, which a reload can add."""
+        if self._replica_metrics is None and self._shell.spec.replicas:
+            self._replica_metrics = ReplicaMetrics(self._shell)
+        return self._replica_metrics
 
     def observe(self) -> None:
         last = self._shell.node.member.persistent.incident
@@ -62,6 +69,8 @@ class Metrics(Collector):
         yield gauge("ready", "1 where /ready is 200, for any slot.", {(): ready})
         yield gauge("generation", "The newest generation's number.", {(): seen.generation})
         yield gauge("failures", "Failures in a row.", {(): seen.failures})
+        revision: Samples = {(seen.revision,): 1} if seen.revision else {}
+        yield gauge("revision_info", "The revision in the status.", revision, "revision")
 
     def _of_members(self, seen: view.View) -> Iterator[Metric]:
         gauge = self._families.gauge
@@ -74,11 +83,13 @@ class Metrics(Collector):
         findings = collections.Counter((each.cause, str(each.severity)) for each in seen.findings)
         counts: Samples = {(cause, severity): n for (cause, severity), n in findings.items()}
         yield gauge("findings", "Findings in the status.", counts, "cause", "severity")
+        yield gauge("gpus", "The members' GPUs in each state.", gpus_by_state(seen), "state")
 
     def _of_incidents(self) -> Iterator[Metric]:
         gauge, counter = self._families.gauge, self._families.counter
         if replicas := self._replicas:
             restarts, at, last = replicas.restarts, replicas.last_fault_at, replicas.last_recovery
+            restarts.update(self._restarts)  # those from before the spec had replicas
         else:
             last = self._shell.node.member.persistent.incident
             restarts, at = self._restarts, last.fault.at if last else None
@@ -111,3 +122,16 @@ class Metrics(Collector):
         }
         health |= {(gpu.id, str(gpu.index)): 0 for gpu in member.persistent.quarantine}
         yield gauge("gpu_healthy", "0 for a GPU in quarantine here.", health, "uuid", "index")
+
+
+def gpus_by_state(seen: view.View) -> Samples:
+    """Count the members' GPUs. Those of a drained or an absent host are not free."""
+    counts = dict.fromkeys(("in-use", "free", "taken", "quarantined"), 0)
+    for member in seen.members:
+        unused = set(member.offered_gpus) - {gpu.index for gpu in member.gpus}
+        counts["in-use"] += len(member.gpus)
+        counts["taken"] += len(member.taken_gpus)
+        counts["quarantined"] += len(member.quarantine)
+        if member.role not in ("drained", "absent"):
+            counts["free"] += len(unused - set(member.taken_gpus))
+    return {(state,): number for state, number in counts.items()}

@@ -19,7 +19,14 @@ from trtd._core import events
 from trtd._core.describe import outcome_sentence
 from trtd._core.messages import Outcome
 from trtd._core.view import View
-from trtd._daemon import checkpointer, installation_watch, last_lines_sender, log, records
+from trtd._daemon import (
+    checkpointer,
+    installation_watch,
+    last_lines_sender,
+    log,
+    records,
+    scrape_targets,
+)
 from trtd._daemon.control import ControlServer
 from trtd._daemon.copies import Copies
 from trtd._daemon.handlers import RequestHandlers
@@ -193,7 +200,9 @@ class _Daemon:
         await copies.resumed()  # before any verdict, which would also confirm an upgrade
         control = ControlServer(make_path, self._supervisor, tasks, handlers.answer_user)
         await stack.enter_async_context(control)
-        health = self._health = HealthServer(self._supervisor, tasks, metrics.text)
+        health = self._health = HealthServer(
+            self._supervisor, tasks, metrics.text, lambda: scrape_targets.of(shell)
+        )
         tasks.supervise(lambda: health.serve(address, spec.ports.health, shell.warn))
         tasks.supervise(lambda: last_lines_sender.run(shell, self._log_file))
         if program := self._supervisor.program:
