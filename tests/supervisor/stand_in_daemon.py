@@ -93,7 +93,7 @@ class _Daemon:
             self.keep()
         if self.does("download"):
             command = ["tail", "-f", os.devnull]
-            os.posix_spawnp("tail", command, os.environ, setsid=True, setsigmask=())
+            os.posix_spawnp("setsid", ["setsid", *command], os.environ, setsigmask=())
 
     def keep(self):
         """Be a keeper, with one rank, until the supervisor ends."""

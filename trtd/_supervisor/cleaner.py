@@ -21,7 +21,7 @@ class Cleaner:
         actions += [(os.POSIX_SPAWN_CLOSE, 1) if lock is None else (os.POSIX_SPAWN_DUP2, lock, 1)]
         command = ["sh", "-c", SCRIPT, "sh", *paths]
         with contextlib.suppress(OSError):  # the next supervisor's first daemon removes them too
-            self.pid = os.posix_spawn("/bin/sh", command, {}, file_actions=actions, setsid=True)
+            self.pid = os.posix_spawn("/bin/sh", command, {}, file_actions=actions, setpgroup=0)
         os.close(theirs)
 
     def clean(self) -> None:

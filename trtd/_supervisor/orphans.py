@@ -30,11 +30,16 @@ class Orphans:
                 processes.kill([pid], signal.SIGTERM if pid == session else signal.SIGKILL)
 
     def end_all(self, spared: Collection[int]) -> None:
-        """Let the keepers end their ranks, then kill what is left. Never wait for ever."""
+        """Let the keepers end their ranks, and kill all else. Never wait for ever.
+
+        A keeper whose ranks are slow to die stays, since it holds their GPUs' locks.
+        """
         force_at = time.monotonic() + _KEEPERS_SECONDS
         while (left := self._own(spared)) and time.monotonic() < force_at + _KILL_SECONDS:
             self.end_strays(spared)
-            processes.kill(left, signal.SIGCONT if time.monotonic() < force_at else signal.SIGKILL)
+            processes.kill(left, signal.SIGCONT)
+            if time.monotonic() >= force_at:
+                processes.kill([pid for pid in left if not self._is_keeper(pid)])
             if not list(processes.reap()):
                 time.sleep(_POLL_SECONDS)
 
