@@ -11,7 +11,7 @@ import msgspec
 
 from trtd._daemon.protocol import Upgrade
 from trtd._host import builds
-from trtd._supervisor import protocol
+from trtd._supervisor import processes, protocol
 
 Verdicts = Mapping[str, tuple[bool, str]]  # by path: whether it is ready, and the answer's text
 _SEND_SECONDS = 5.0
@@ -111,7 +111,7 @@ class Supervisor:
 
     def remember(self, name: str, data: bytes) -> None:
         """Keep the bytes for later daemons. They are in no file, so they may be secret."""
-        with open(os.memfd_create(name), "wb") as memory:
+        with open(processes.memory_file(name), "wb") as memory:
             memory.write(data)
             memory.flush()
             self.hold(name, memory.fileno())

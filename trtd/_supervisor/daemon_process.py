@@ -31,7 +31,7 @@ class DaemonProcess:
         self.link, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         self.link.setblocking(False)
         with theirs:
-            self._output = open(os.memfd_create("stderr"), "rb") if is_on_trial else None  # noqa: SIM115
+            self._output = os.fdopen(processes.memory_file("stderr"), "rb") if is_on_trial else None
             env = {name: text for name, text in os.environ.items() if name not in systemd.VARIABLES}
             env[protocol.VARIABLE] = str(theirs.fileno())
             stderr = self._output.fileno() if self._output else None

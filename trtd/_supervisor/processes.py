@@ -9,7 +9,16 @@ from collections.abc import Collection, Iterator, Mapping
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 CANNOT_START = 127  # the exit status of a child whose program could not be run
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
-_prctl = ctypes.CDLL(None).prctl
+_MFD_CLOEXEC = 1
+_libc = ctypes.CDLL(None, use_errno=True)
+_prctl = _libc.prctl
+
+
+def memory_file(name: str) -> int:
+    """Return the descriptor of a file that has no path. conda's Pythons lack `os.memfd_create`."""
+    if (descriptor := int(_libc.memfd_create(os.fsencode(name), _MFD_CLOEXEC))) < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return descriptor
 
 
 def adopt_orphans() -> None:

@@ -8,7 +8,7 @@ From the daemon:
     hold     Keep this descriptor under `name`, for later daemons. With none, drop that name.
     own      Remove the `run_folder` and the `files` at the end. Has the log's `context` too.
     ping     Its `status`, whether it is `stopping`, its `host_timeout`, and once it is back and
-             well, its `verdicts` and whether the deployment is `serving`.
+             well, its `verdicts` and whether the deployment is `serving` and `reloading`.
     upgrade  Start the installed code. Has a `ticket`.
     ending   It is about to exit, for that `reason`. If that is `final`, no daemon is to follow.
 
