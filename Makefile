@@ -1,12 +1,13 @@
 VENV ?= .venv
 RUN := "$(VENV)/bin/python" -m
 
-.PHONY: help demo test test-vllm test-dashboard quick lint bench simulate soak clean host-tools demo-tools dev-tools
+.PHONY: help demo test test-all test-vllm test-dashboard quick lint bench simulate soak clean host-tools demo-tools dev-tools
 .NOTPARALLEL:
 
 help:
 	@echo 'make demo      serve a real model on this machine, kill a rank, and roll an update'
 	@echo 'make test      run the tests; hosts need root, and other Pythons micromamba'
+	@echo 'make test-all  the same with the further cases of tests/extra.py'
 	@echo 'make test-vllm VLLM=PROGRAM  put a real vLLM through faults; needs root'
 	@echo 'make test-dashboard [VLLM=PROGRAM]  run every panel on a cluster; needs prometheus'
 	@echo 'make quick     run the tests that need no server and no download'
@@ -26,6 +27,9 @@ demo: demo-tools
 
 test: host-tools
 	$(RUN) tests.lanes
+
+test-all: host-tools
+	$(RUN) tests.lanes --all
 
 test-vllm: host-tools
 	$(if $(VLLM),TRTD_TEST_VLLM="$(VLLM)") $(RUN) pytest -v --durations=0 -m vllm tests/vllm

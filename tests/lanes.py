@@ -55,12 +55,13 @@ class Result:
         return f"{verdict} {minutes:3}:{seconds:02}  {self.step.name}"
 
 
-def cluster_steps():
+def cluster_steps(*, with_extra):
     """Those on hosts come last, so that their image is there by then."""
     pytest = [*_module("pytest"), "--durations=10", "-m"]
+    chosen = "" if with_extra else " and not extra"
     return [
-        Step("clusters on loopback", [*pytest, "(cluster or hub) and not hosts"]),
-        Step("clusters on hosts", [*pytest, "hosts"]),
+        Step("clusters on loopback", [*pytest, f"(cluster or hub) and not hosts{chosen}"]),
+        Step("clusters on hosts", [*pytest, f"hosts{chosen}"]),
     ]
 
 
@@ -193,5 +194,8 @@ def main(first, *others):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--quick", action="store_true", help="run only the quick tests")
-    lanes = quick_lanes() if parser.parse_args().quick else [cluster_steps(), list(other_steps())]
+    parser.add_argument("--all", action="store_true", help="run those of tests/extra.py too")
+    options = parser.parse_args()
+    clusters = cluster_steps(with_extra=options.all)
+    lanes = quick_lanes() if options.quick else [clusters, list(other_steps())]
     sys.exit(main(*lanes))

@@ -4,10 +4,11 @@ import os
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
-from tests import lanes, pythons
+from tests import extra, lanes, pythons
 from tests.hosts import waiting
 from tests.lanes import Step
 from tests.packages.support import CHECKOUT
@@ -94,3 +95,9 @@ def test_the_quick_lanes_leave_out_no_test_and_repeat_none():
     named = [word for command in others for word in command if word.startswith("tests/")]
     assert sorted(ignored) == sorted(set(named)) == sorted(named)
     assert [path for path in named if not (CHECKOUT / path).exists()] == []
+
+
+def test_each_extra_test_exists():
+    for path, _, name in (each.partition("::") for each in extra.TESTS):
+        source = (Path(__file__).parents[1] / path).read_text()
+        assert f"def {name.partition('[')[0]}(" in source, name
