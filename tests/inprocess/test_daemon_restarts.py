@@ -247,7 +247,8 @@ def test_a_spare_takes_over_from_a_daemon_that_does_not_come_back(deploy, place)
     assert deployment.get(host, "/ready")[0] == 503
 
     deployment.start_successors(host)
-    assert roles(all_back(deployment))[host] in ("spare", "waiting")
+    # A head's successor first shows the view that it has inherited.
+    waiting.until(lambda: roles(all_back(deployment))[host] in ("spare", "waiting"), "a spare")
     _, incident = faults.recovery(deployment, status, answer)
     assert faults.verdict(incident) == ("host-lost", host, None)
 

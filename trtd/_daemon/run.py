@@ -262,7 +262,9 @@ class _Daemon:
         if view.state == "serving" and view.generation != self._tidied:
             self._tidied = view.generation
             asyncio.get_running_loop().call_later(_TIDY_DELAY, heap.give_back)
-        self._told, self._summary = view, view.summary
+        is_news, self._told, self._summary = view.summary != self._summary, view, view.summary
+        if is_news and self._verdicts is not None:
+            self._ping()  # so that systemd's status line is never behind `trtctl status`
         # Each step of a replica is in the logs of its own hosts and of the leader.
         is_led = self._shell is not None and view.leader not in (None, self._shell.host)
         self._narrator.tell(view, time.monotonic(), is_brief=is_led and view.state == "serving")

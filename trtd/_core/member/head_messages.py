@@ -33,7 +33,8 @@ def on_heartbeat(
     member = _learn(member, head, beat, now)
     if beat.resignation:
         return state.release(_without_head(member))
-    if member.followed is None or member.followed.host != head:
+    last = member.followed
+    if last is None or (last.host, last.incarnation) != (head, incarnation):
         member = _without_head(member)
     sent_at = now + config.epoch if beat.at is None else beat.at
     followed = FollowedHead(head, incarnation, beat.priority, beat.incident_version, now, sent_at)
