@@ -18,6 +18,7 @@ import pytest
 from tests.alerts import prometheus as server
 from tests.alerts import shipped
 from tests.cluster.conftest import deploy, tiny, triton  # noqa: F401
+from tests.cluster.slow_model import FOREVER, SlowModel
 from tests.cluster.test_replicas_behind_haproxy import QUICK, kill_rank
 from tests.cluster.updates import Versions, reload
 from tests.hosts import waiting
@@ -85,21 +86,30 @@ def found_servers(deployment, prometheus):
 
 def test_triton_through_faults_and_an_update(deploy, tiny, tmp_path):  # noqa: F811
     deployment = deploy(ranks=2, size=4)
-    versions = Versions(deployment, tiny)
+    slow, versions = SlowModel(deployment, iteration=0.02), Versions(deployment, tiny)
     gpus = [f"test{deployment.port_base}-{gpu}" for gpu in range(2)]
     keys = {"declared_gpus": gpus, "ranks_per_host": 1, **QUICK}
     deployment.write_spec(**keys)
     with watching(deployment, tmp_path) as prometheus:
+
+        def kill_for_long_enough(replica, serving):
+            """The tiny model would be back between two scrapes, so its load waits for them."""
+            slow.set(load=FOREVER)
+            kill_rank(replica, 1)
+            prometheus.until(f"max(max_over_time({serving}[3s])) == 0")
+            slow.set(load=0)
+
         alone = deployment.start().serving()
         prometheus.until('count(trtd_state{state="serving"} == 1) == 4')
-        kill_rank(alone, 1)
+        kill_for_long_enough(alone, 'trtd_state{state="serving"}')
         deployment.serving(after=alone["generation"])
         prometheus.until('min(count_over_time(trtd_recovery_seconds{phase="load"}[1h])) > 2')
 
         deployment.write_spec(replicas=2, **keys)
         reload(deployment, "applied")
         first = found_servers(deployment, prometheus)
-        kill_rank(first["replicas"][1], 1)
+        serving = 'trtd_replica_state{replica="2", state="serving"}'
+        kill_for_long_enough(first["replicas"][1], serving)
         recovered = 'trtd_replica_recovery_seconds{replica="2", phase="load"}'
         prometheus.until(f"count_over_time({recovered}[1h]) > 2")
 
