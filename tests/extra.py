@@ -57,6 +57,7 @@ _BY_FILE = {
         "test_it_goes_on_serving_with_a_warning_when_its_state_cannot_be_saved[make_read_only]",
         "test_the_counts_survive_on_disk_when_every_member_is_killed",
     ],
+    "hosts/test_haproxy.py": ["test_one_address_works_across_a_power_cut_and_a_stop_of_the_head"],
     "hosts/test_partitions.py": [
         "test_a_one_way_partition_moves_the_ranks_to_a_spare_that_hears_both",
         "test_it_serves_and_restarts_through_a_loss_of_five_percent",
