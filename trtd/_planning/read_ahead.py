@@ -23,15 +23,10 @@ def choose(
     order. So a spare is likely to get the last ones, and a host whose ranks begin at `first_rank`
     to keep those or to get the ones before them.
     """
+    likeliest = max(ranks.values(), default=0) if first_rank is None else first_rank
 
     def distance(path: Path) -> int:
-        if path not in ranks:
-            return -1
-        return (
-            max(ranks.values()) - ranks[path]
-            if first_rank is None
-            else abs(ranks[path] - first_rank)
-        )
+        return abs(ranks[path] - likeliest) if path in ranks else -1
 
     chosen = []
     for path in sorted(sizes, key=distance):
