@@ -9,7 +9,7 @@ from trtd._causes import Cause
 from trtd._daemon.client import ControlClient, NoDaemonError
 from trtd._daemon.mesh_client import MeshClient
 from trtd._daemon.protocol import Status
-from trtd._findings import Finding, TrtdError
+from trtd._findings import Finding, TrtdError, refusal
 from trtd._host import listeners, locks, network
 from trtd._mesh import keys
 from trtd._planning.names import member_prefix
@@ -50,9 +50,7 @@ def client(spec: Spec) -> MeshClient:
     except TrtdError as error:
         remedy = "Run this on a host whose daemon runs, or as a user who can read the members' key."
         (found,) = error.findings
-        raise TrtdError(
-            Finding(cause=found.cause, where=found.where, message=found.message, remedy=remedy)
-        ) from error
+        raise refusal(found.cause, found.message, remedy, found.where) from error
     hosts = tuple(sorted(spec.hosts, key=lambda host: host != spec.head))
     return MeshClient(spec.path, key, spec.ports.mesh, hosts, spec.ports.health)
 
@@ -79,9 +77,7 @@ def _require_stopped(spec: Spec) -> None:
     if not asyncio.run(listeners.all_refused(host, [spec.ports.health])):
         message = "A deployment of one host has no mesh, so only its own daemon can be asked."
         remedy = "Run this on that host, with the spec that trtd runs."
-        raise TrtdError(
-            Finding(cause=Cause.HOST_ABSENT, where=host, message=message, remedy=remedy)
-        )
+        raise refusal(Cause.HOST_ABSENT, message, remedy, host)
 
 
 _NO_SOCKET = Finding(

@@ -1,6 +1,5 @@
 """`trtctl bundle`."""
 
-import math
 from pathlib import Path
 
 import click
@@ -25,6 +24,7 @@ _SHOWN = 20  # of the things that are missing
 @click.option(
     "--timeout",
     type=click.FloatRange(min=1, max=86400),
+    callback=options.refuse_nan,
     default=30,
     metavar="SECONDS",
     help="Leave out what has not come after this long. Default: 30.",
@@ -38,8 +38,6 @@ def bundle(spec: daemons.Deployment, path: Path, timeout: float, as_json: bool) 
     """
     from trtd._api.bundle import make
 
-    if math.isnan(timeout):
-        raise click.BadParameter("nan is not a number of seconds.", param_hint="--timeout")
     report = make(spec, path, timeout)
     if as_json:
         output.print_json(report)

@@ -63,7 +63,7 @@ def _note_json(context: click.Context, _: click.Parameter, value: bool) -> bool:
     return value
 
 
-def _refuse_nan(_: click.Context, __: click.Parameter, seconds: float | None) -> float | None:
+def refuse_nan(_: click.Context, __: click.Parameter, seconds: float | None) -> float | None:
     if seconds and math.isnan(seconds):
         raise click.BadParameter("nan is not a number of seconds.")
     return seconds
@@ -81,7 +81,7 @@ def replica(help_text: str) -> Callable[[F], F]:
 timeout = click.option(
     "--timeout",
     type=click.FloatRange(min=0),
-    callback=_refuse_nan,
+    callback=refuse_nan,
     metavar="SECONDS",
     help="Stop waiting after this long, and exit 1. Default: never.",
 )

@@ -14,7 +14,7 @@ from trtd._causes import Cause
 from trtd._core.checkpoint.format import Checkpoint
 from trtd._core.persistent_state import ReloadCommand
 from trtd._core.reload.messages import Decision
-from trtd._findings import Finding, TrtdError
+from trtd._findings import Finding, TrtdError, refusal
 from trtd._planning.names import short_hash
 from trtd._runtime import manifest
 from trtd._spec.schema import Spec
@@ -89,12 +89,10 @@ def write(path: Path, saved: CheckpointFile) -> None:
 
 
 def unreadable(path: Path, reason: str) -> TrtdError:
-    return TrtdError(
-        Finding(
-            cause=Cause.DAEMON_NOT_RESUMED,
-            where=str(path),
-            message=f"This trtd cannot carry on from the checkpoint of the last daemon: {reason}.",
-            remedy="Upgrade one release at a time. Or stop trtd and start it again, which loads "
-            "the model anew.",
-        )
+    return refusal(
+        Cause.DAEMON_NOT_RESUMED,
+        f"This trtd cannot carry on from the checkpoint of the last daemon: {reason}.",
+        "Upgrade one release at a time. Or stop trtd and start it again, which loads "
+        "the model anew.",
+        str(path),
     )

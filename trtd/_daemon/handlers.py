@@ -159,7 +159,7 @@ class RequestHandlers:
         shell = self._shell
         match request:
             case protocol.GetStatus():
-                return await self._status()
+                return await shell.whole_status(_LEADER_SECONDS)
             case protocol.GetIncidents(since):
                 every = await self._from_disk(shell.store.incidents)
                 kept = [each for each in every if each.generation.number >= since]
@@ -219,16 +219,6 @@ class RequestHandlers:
             raise refusal(Cause.UPGRADE_FAILED, message, trouble.remedy, self._shell.host)
         supervisor.upgrade(ticket)
         return ticket
-
-    async def _status(self) -> protocol.Status:
-        """Return the status. Among many hosts, only the leader has more than its outline."""
-        status = self._shell.status()
-        if status.is_outline and status.leader:
-            with contextlib.suppress(OSError, TrtdError):
-                answer = await self._shell.ask(status.leader, protocol.GetStatus(), _LEADER_SECONDS)
-                whole = protocol.body_of(answer, protocol.Status)
-                return msgspec.structs.replace(whole, spec=status.spec, host=status.host)
-        return status
 
     def _of_ranks(self, request: protocol.OfRanks) -> object:
         for launch in self._shell.launches(request.replica):

@@ -17,6 +17,7 @@ from trtd._causes import Cause
 from trtd._core.view import View
 from trtd._findings import Finding
 from trtd._spec.schema import CopySettings
+from trtd._supervisor.log import SYSLOG_PRIORITIES, is_journal
 from trtd._words import one_line
 
 logger = structlog.get_logger()
@@ -24,7 +25,6 @@ logger = structlog.get_logger()
 copy_to: contextvars.ContextVar[Callable[[str], None]] = contextvars.ContextVar("copy_to")
 
 _LEVELS = {"error": logging.ERROR, "warning": logging.WARNING, "note": logging.INFO}
-_SYSLOG_PRIORITIES = {"error": 3, "warning": 4, "info": 6}
 _lines: "queue.Queue[bytes | None]" = queue.Queue(10_000)
 _FLUSH_SECONDS = 2.0
 _FORGET_AFTER = 30.0  # a finding that comes and goes with each attempt is said once
@@ -133,22 +133,17 @@ def pass_on_copy(_: WrappedLogger, level: str, event: EventDict) -> EventDict:
 
 
 def _sentence(_: WrappedLogger, level: str, event: EventDict) -> str:
-    return _text(level, event, for_journal=_is_journal())
+    return _text(level, event, for_journal=is_journal())
 
 
 def _text(level: str, event: EventDict, *, for_journal: bool) -> str:
     text = " ".join(filter(None, [event["event"], event.get("remedy")]))
     text = one_line(text + (f" [{event['cause']}]" if "cause" in event else ""))
     if for_journal:
-        text = f"<{_SYSLOG_PRIORITIES[level]}>{text}"
+        text = f"<{SYSLOG_PRIORITIES[level]}>{text}"
     else:
         text = f"{time.strftime('%F %T')} {'' if level == 'info' else level + ': '}{text}"
     return "\n".join(filter(None, [text, event.get("exception")]))
-
-
-def _is_journal() -> bool:
-    stream = os.fstat(2)
-    return os.environ.get("JOURNAL_STREAM") == f"{stream.st_dev}:{stream.st_ino}"
 
 
 def _enqueue(_: WrappedLogger, __: str, line: object) -> EventDict:

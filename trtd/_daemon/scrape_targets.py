@@ -15,7 +15,7 @@ _WITH_OPEN_PORTS = ("serving", "stalled", "stopping")
 
 def of(shell: Shell) -> bytes:
     shells = shell.copies.values() if shell.spec.replicas else [shell]
-    views = [(each.spec.copy.replica if each.spec.copy else 1, each.view()) for each in shells]
+    views = [(each.spec.replica or 1, each.view()) for each in shells]
     return json.dumps(groups(shell.spec.name, shell.host, views)).encode()
 
 

@@ -251,6 +251,16 @@ class Shell:
         spec = self.spec
         return Status.of(self.view(), deployment=spec.name, spec=str(spec.path), host=self.host)
 
+    async def whole_status(self, seconds: float) -> Status:
+        """Return the status. For an outline, that is the leader's if it answers within so long."""
+        status = self.status()
+        if status.is_outline and status.leader:
+            with contextlib.suppress(OSError, TrtdError):
+                answer = await self.ask(status.leader, protocol.GetStatus(), seconds)
+                whole = protocol.body_of(answer, Status)
+                return msgspec.structs.replace(whole, spec=status.spec, host=status.host)
+        return status
+
     async def inventory(self) -> Inventory | None:
         """Return a fresh inventory. A host with ranks returns the one from before their launch."""
         await self._survey_anew()
@@ -373,7 +383,7 @@ class Shell:
             self.warn("overlay", *(each for each in found if each.severity != "note"))
             for each in found:
                 if each.severity == "note":  # nothing needs doing, so it stays out of the status
-                    log.finding(each, self.spec.copy.replica if self.spec.copy else None)
+                    log.finding(each, self.spec.replica)
 
     async def _attach(self, grant: Grant) -> events.Faulted | None:
         """Take over the ranks from their keeper. If they have gone unasked, return why."""

@@ -68,18 +68,10 @@ class Stopper:
 
     async def _run(self, asker: protocol.Asker | None) -> None:
         shell = self._shell
-        for hosts in in_order(await self._whole_view(), shell.spec.hosts):
+        for hosts in in_order(await shell.whole_status(_PEER_SECONDS), shell.spec.hosts):
             await asyncio.gather(*(self._tell(host, asker) for host in hosts))
         self._has_told_all = True
         await asyncio.gather(*map(self._await_end, tuple(self._stopping)))
-
-    async def _whole_view(self) -> View:
-        view = self._shell.view()
-        if view.is_outline and view.leader:
-            with contextlib.suppress(OSError, TrtdError):
-                answer = await self._shell.ask(view.leader, protocol.GetStatus(), _PEER_SECONDS)
-                return protocol.body_of(answer, protocol.Status)
-        return view
 
     async def _tell(self, host: str, asker: protocol.Asker | None) -> None:
         if host == self._shell.host:

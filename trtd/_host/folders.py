@@ -10,7 +10,7 @@ import tempfile
 from pathlib import Path
 
 from trtd._causes import Cause
-from trtd._findings import Finding, TrtdError
+from trtd._findings import refusal
 from trtd._planning.names import SHARED_MEMORY, short_hash
 from trtd._spec import job
 from trtd._spec.locate import is_for_a_unit
@@ -51,13 +51,11 @@ def make_run_folder(spec_path: Path, host: str) -> Path:
     try:
         return Path(tempfile.mkdtemp(prefix=start, dir=parent))
     except OSError as error:
-        raise TrtdError(
-            Finding(
-                cause=Cause.FOLDER_NOT_WRITABLE,
-                where=str(parent),
-                message=f"The run folder cannot be made here: {error.strerror}.",
-                remedy="Make it writable, or free some room there.",
-            )
+        raise refusal(
+            Cause.FOLDER_NOT_WRITABLE,
+            f"The run folder cannot be made here: {error.strerror}.",
+            "Make it writable, or free some room there.",
+            str(parent),
         ) from error
 
 
@@ -169,12 +167,10 @@ def _make_private(folder: Path) -> Path:
     except OSError as error:
         problem = error.strerror or problem
     if not _is_own(folder):
-        raise TrtdError(
-            Finding(
-                cause=Cause.FOLDER_NOT_WRITABLE,
-                where=str(folder),
-                message=f"The control socket cannot be put here: {problem}.",
-                remedy=f"Remove it, or set {RUNTIME_VARIABLE} for both trtd and trtctl.",
-            )
+        raise refusal(
+            Cause.FOLDER_NOT_WRITABLE,
+            f"The control socket cannot be put here: {problem}.",
+            f"Remove it, or set {RUNTIME_VARIABLE} for both trtd and trtctl.",
+            str(folder),
         )
     return folder

@@ -13,7 +13,7 @@ import msgspec
 from trtd._aio import in_thread
 from trtd._causes import Cause
 from trtd._core import events
-from trtd._findings import Finding, TrtdError
+from trtd._findings import TrtdError, refusal
 from trtd._host import peers
 from trtd._host.process import Process
 from trtd._planning.names import SHARED_MEMORY, Generation, Scratch, member_prefix
@@ -138,12 +138,10 @@ async def _end(prefix: str) -> None:
 
 
 def _unreadable(path: Path, reason: str) -> TrtdError:
-    return TrtdError(
-        Finding(
-            cause=Cause.KEEPER_UNREADABLE,
-            where=str(path),
-            message=f"This release of trtd cannot read the keeper of the running ranks: {reason}.",
-            remedy="Go on with the release that launched them, or stop trtd and start it again, "
-            "which loads the model anew.",
-        )
+    return refusal(
+        Cause.KEEPER_UNREADABLE,
+        f"This release of trtd cannot read the keeper of the running ranks: {reason}.",
+        "Go on with the release that launched them, or stop trtd and start it again, "
+        "which loads the model anew.",
+        str(path),
     )

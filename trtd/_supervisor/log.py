@@ -6,7 +6,7 @@ import os
 import select
 import time
 
-_SYSLOG_PRIORITIES = {"error": 3, "warning": 4, "info": 6}
+SYSLOG_PRIORITIES = {"error": 3, "warning": 4, "info": 6}
 
 
 class Log:
@@ -25,8 +25,8 @@ class Log:
             write(json.dumps({**fields, "timestamp": stamp}))
             return
         text = one_line(f"{event} {finding['remedy']} [{finding['cause']}]" if finding else event)
-        if _is_journal():
-            write(f"<{_SYSLOG_PRIORITIES[level]}>{text}")
+        if is_journal():
+            write(f"<{SYSLOG_PRIORITIES[level]}>{text}")
         else:
             write(f"{time.strftime('%F %T')} {'' if level == 'info' else level + ': '}{text}")
 
@@ -42,7 +42,7 @@ def write(text: str) -> None:
             os.write(2, f"{text}\n".encode(errors="backslashreplace")[-select.PIPE_BUF :])
 
 
-def _is_journal() -> bool:
+def is_journal() -> bool:
     with contextlib.suppress(OSError):
         stream = os.fstat(2)
         return os.environ.get("JOURNAL_STREAM") == f"{stream.st_dev}:{stream.st_ino}"
