@@ -189,14 +189,17 @@ def test_a_host_takes_up_a_new_key_that_the_daemon_before_it_has_staged(
         may_end.append(True)
 
     monkeypatch.setattr(staging, "survey", slow_on_the_head)
+    incarnation = saved(worker).node.incarnation
     with undisturbed(deployment, status, deployment.ask(status)):
         interfering = background(interfere)
         reload(deployment, "applied")
         interfering.result()
         assert saved(head).key == saved(worker).key == public
+        assert saved(worker).node.incarnation == incarnation
         key_file.unlink()
         restart(deployment, worker)
         all_back(deployment)
+    assert deployment.ranks.loads == 1
 
 
 def test_a_trial_goes_back_to_the_settings_that_served(deploy, tiny, background):

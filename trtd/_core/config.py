@@ -72,10 +72,19 @@ class Config:
         return replace(self, epoch=unix_time - now)
 
     def with_daemon_of(self, other: "Config") -> "Config":
-        return replace(self, supervisor_pid=other.supervisor_pid, version=other.version)
+        """Return these settings, with all that does not come from the spec taken from `other`.
 
-    def with_times_of(self, other: "Config") -> "Config":
-        return replace(self, epoch=other.epoch, resumed_at=other.resumed_at)
+        A reload must not change the incarnation, or the head would take the ranks for lost.
+        """
+        return replace(
+            self,
+            incarnation=other.incarnation,
+            pid=other.pid,
+            supervisor_pid=other.supervisor_pid,
+            version=other.version,
+            epoch=other.epoch,
+            resumed_at=other.resumed_at,
+        )
 
     @property
     def place(self) -> int:

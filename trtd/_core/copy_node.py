@@ -33,14 +33,14 @@ def start(copy: Copy, config: Config, of_member: PersistentState, now: float) ->
 def taken_over(copy: Copy, config: Config, of_member: Node) -> Node:
     """Return the node of a first copy, from the member's as it was while it had those ranks."""
     target, head, old = _target(copy), of_member.head, of_member.config
-    config = replace(config, incarnation=old.incarnation, endpoints=old.endpoints)
+    config = replace(config.with_daemon_of(old), endpoints=old.endpoints)
     persistent = replace(of_member.member.persistent, rolled_back=None, drained=False)
     if head:
         heard = {host: head.membership.heard[host] for host in copy.layout.hosts}
         head = replace(head, membership=Membership(heard=heard, target=target))
     return replace(
         of_member,
-        config=config.with_times_of(old),
+        config=config,
         member=replace(of_member.member, target=target, persistent=persistent, warnings=()),
         head=head,
         commits=Commits(),

@@ -482,7 +482,7 @@ class _Transition:
         node, hosts = self.node, frozenset(config.hosts)
         self.node = replace(
             node,
-            config=config.with_times_of(node.config),
+            config=config.with_daemon_of(node.config),
             expected=node.expected and node.expected & hosts,
         )
         if head := node.head:
