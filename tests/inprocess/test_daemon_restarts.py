@@ -15,6 +15,7 @@ from tests.hosts import waiting
 from tests.inprocess.deployment import CURRENT, StandInVersions
 from tests.inprocess.stand_in_ranks import StandInLaunch
 from trtd._daemon import checkpoint_file, records, staging
+from trtd._daemon.reload import Reloader
 from trtd._daemon.store import Store
 from trtd._mesh import keys
 
@@ -174,21 +175,28 @@ def test_a_host_takes_up_a_new_key_that_the_daemon_before_it_has_staged(
     key_file = deployment.folder / "cluster.key"
     keys.write_new(key_file, replace=True)
     public, inner, may_end = keys.read(key_file).public.decode(), staging.survey, []
+    stage_on, answered = Reloader._stage_on, []
 
     async def slow_on_the_head(*arguments):
         while CURRENT.get().host == head and not may_end:  # noqa: ASYNC110
             await asyncio.sleep(0.1)
         return await inner(*arguments)
 
+    async def noting_answers(reloader, host, ticket):
+        answer = await stage_on(reloader, host, ticket)
+        answered.append(host)
+        return answer
+
     def saved(host):
         return checkpoint_file.read(checkpoint_of(deployment, host))
 
-    def interfere():
-        waiting.until(lambda: saved(worker).staged, "the worker to read its files")
+    def interfere():  # any sooner, and the head would have the successor read the files again
+        waiting.until(lambda: worker in answered, "the worker's answer")
         restart(deployment, worker)
         may_end.append(True)
 
     monkeypatch.setattr(staging, "survey", slow_on_the_head)
+    monkeypatch.setattr(Reloader, "_stage_on", noting_answers)
     incarnation = saved(worker).node.incarnation
     with undisturbed(deployment, status, deployment.ask(status)):
         interfering = background(interfere)
