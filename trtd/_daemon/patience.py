@@ -2,7 +2,7 @@
 
 import asyncio
 
-from trtd._core import restarts
+from trtd._core import node
 from trtd._core.config import HEARTBEAT
 from trtd._daemon import protocol
 from trtd._daemon.shell import Shell
@@ -23,17 +23,17 @@ async def ask(
     """
     deadline = shell.now() + shell.spec.timeouts.host
     while True:
-        asked = restarts.pid_on(shell.node, host)
+        asked = node.pid_on(shell.node, host)
         answer = asyncio.ensure_future(
             shell.ask(host, request, seconds, trusted=trusted, asker=asker)
         )
         try:
-            while not answer.done() and restarts.pid_on(shell.node, host) in (asked, None):
+            while not answer.done() and node.pid_on(shell.node, host) in (asked, None):
                 await asyncio.wait([answer], timeout=HEARTBEAT)
             if answer.done():
                 return answer.result()
         except OSError:
-            if shell.now() >= deadline or not restarts.may_return(shell.node, host):
+            if shell.now() >= deadline or not node.may_return(shell.node, host):
                 raise
             await asyncio.sleep(HEARTBEAT)
         finally:

@@ -36,7 +36,7 @@ _PHASE_NAMES: dict[type[head_state.Phase], GangPhaseName] = {
 
 def checkpoint(node: Node, last: Checkpoint | None = None) -> Checkpoint:
     """Return the node's checkpoint. If nothing has changed since `last`, that very object."""
-    now, coordination = node.stepped_at - node.paused, node.commits.coordination
+    now, coordination = node.now, node.commits.coordination
     new = Checkpoint(
         incarnation=node.config.incarnation,
         restarts=node.restarts,
