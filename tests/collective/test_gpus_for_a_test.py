@@ -23,7 +23,8 @@ class Host:
 
     def __init__(self, name):
         self.host, self.observers, self.performed = "gpu1", [], []
-        self.launch_inputs, self.has_resumed = SimpleNamespace(model=object()), asyncio.Event()
+        self.launch_manager = SimpleNamespace(inputs=SimpleNamespace(model=object()))
+        self.has_resumed = asyncio.Event()
         self.has_resumed.set()
         self._settings = HostSettings(declared_gpus=(f"GPU-{name}-0", f"GPU-{name}-1"))
         self.spec = self.launch_spec = spec([self.host], settings=self._settings)

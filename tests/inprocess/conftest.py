@@ -11,7 +11,7 @@ from tests.cluster.conftest import DEPLOYMENTS, pytest_runtest_makereport, tiny 
 from tests.inprocess import simulated_time, stand_in_ranks
 from tests.inprocess.deployment import CURRENT, DaemonLoop, InProcessDeployment, route_log
 from trtd._core.config import Config
-from trtd._daemon import log, shell
+from trtd._daemon import launch_manager, log
 from trtd._demo.reference import repository
 from trtd._demo.triton import InstalledTriton
 from trtd._host import heap, locks
@@ -35,7 +35,7 @@ def loop(monkeypatch):
     loop = DaemonLoop()
     monkeypatch.setattr(subprocess, "run", loop.unhurried(subprocess.run))
     monkeypatch.setattr(link, "dealer", _dealer_that_reconnects_in_time)
-    monkeypatch.setattr(shell, "Launch", lambda *given: CURRENT.get().new_launch(*given))
+    monkeypatch.setattr(launch_manager, "Launch", lambda *given: CURRENT.get().new_launch(*given))
     monkeypatch.setattr(handover, "find", lambda *given: CURRENT.get().find_keeper(*given))
     monkeypatch.setattr(handover, "end", lambda *a, **k: CURRENT.get().end_keepers(*a, **k))
     monkeypatch.setattr(Config, "of", _with_own_pid(Config.of))

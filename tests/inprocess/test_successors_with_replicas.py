@@ -12,9 +12,8 @@ from tests.inprocess.deployment import CURRENT
 from tests.inprocess.test_replicas import QUICKLY, all_serving, pids, ready_slots
 from tests.supervisor.support import polling
 from trtd._causes import Cause
-from trtd._daemon import checkpoint_file
+from trtd._daemon import checkpoint_file, successor
 from trtd._daemon.copies import CopyShell
-from trtd._daemon.shell import Shell
 from trtd._daemon.supervisor import Supervisor
 from trtd._findings import Finding, TrtdError
 
@@ -24,6 +23,17 @@ def two_on_one_host(deploy):
     gpus = [f"{deployment.port_base}-{n}" for n in range(2)]
     deployment.write_spec(replicas=2, declared_gpus=gpus, **QUICKLY)
     return deployment, all_serving(deployment.start(), 2)
+
+
+def before_each_copy_resumes(monkeypatch, work):
+    resume = successor.resume
+
+    async def after_work(shell, tasks):
+        if isinstance(shell, CopyShell):
+            await work()
+        await resume(shell, tasks)
+
+    monkeypatch.setattr(successor, "resume", after_work)
 
 
 @pytest.mark.parametrize("step", ["__init__", "resume"])
@@ -39,7 +49,10 @@ def test_an_upgrade_is_undone_if_a_copy_cannot_carry_on(deploy, monkeypatch, ste
     (host,) = deployment.hosts
     deployment.kill_daemons(host)
     with monkeypatch.context() as patch:
-        patch.setattr(CopyShell, step, fail_later if step == "resume" else fail)
+        if step == "resume":
+            before_each_copy_resumes(patch, fail_later)
+        else:
+            patch.setattr(CopyShell, step, fail)
         deployment.start_successors(host, on_trial=True)
         assert deployment.daemons[host].wait() != 0
     deployment.start_successors(host)
@@ -57,15 +70,11 @@ def test_a_successor_calls_only_those_slots_ready_whose_ranks_it_has_found(deplo
         told.extend([(verdicts["/ready/0"][0], verdicts["/ready/1"][0])] if verdicts else [])
         ping(supervisor, status, verdicts=verdicts, **more)
 
-    async def slowly(copy):
-        await asyncio.sleep(0.5)
-        await Shell.resume(copy)
-
     deployment.kill_daemons(host)
     deployment.ranks.holds_loads = True
     deployment._loop.call(deployment.ranks.find(before["replicas"][1], 0).launch.vanish)
     monkeypatch.setattr(Supervisor, "ping", note)
-    monkeypatch.setattr(CopyShell, "resume", slowly)
+    before_each_copy_resumes(monkeypatch, lambda: asyncio.sleep(0.5))
     deployment.start_successors(host)
     waiting.until(lambda: deployment.ranks.loads == 3, "the next launch")
     assert set(told) == {(True, False)}

@@ -13,6 +13,7 @@ from trtd._core.config import Config
 from trtd._core.node import Node
 from trtd._core.persistent_state import PersistentState
 from trtd._core.replicas.copies import Copy, CopyState
+from trtd._daemon import successor
 from trtd._daemon.mesh_manager import MeshManager
 from trtd._daemon.shell import Shell
 from trtd._daemon.store import Store
@@ -58,7 +59,7 @@ class Copies:
     async def _run(self, copy: Copy, started: "CopyShell", tasks: Tasks) -> None:
         shell = self._shell
         try:
-            await started.resume()
+            await successor.resume(started, tasks)
             started.start()
             await started.outcome
         except Exception as error:  # noqa: BLE001 - as in the member's own state machines
@@ -85,7 +86,7 @@ class CopyShell(Shell):
         spec, store = _spec_of(copy, member.spec, member.host), _CopyStore(copy, member.store)
         store.incarnation = incarnation
         super().__init__(spec, member.host, store, tasks, member.supervisor)
-        self._inherits_ranks = False  # those that run here are another copy's
+        self.surveys.may_find_old_ranks = False  # those that run here are another copy's
         key = copy.launch_config.key
         if snapshot := member.snapshots.get(key):
             self.snapshots.put(key, snapshot)
@@ -94,7 +95,7 @@ class CopyShell(Shell):
         """Carry on with the ranks that the member has had until now."""
         self.checkpointer.inheritance = None  # of a daemon that died in this very step
         self.node = copy_node.taken_over(self._copy, self.node.config, self._member.last_node)
-        self._member.hand_launch_to(self)
+        self._member.launch_manager.hand_over(self.launch_manager)
         self.save()
         if self.node.head:
             self.mesh_manager.dial(self._copy.layout.hosts[1:])

@@ -26,6 +26,7 @@ from trtd._daemon import (
     log,
     records,
     scrape_targets,
+    successor,
 )
 from trtd._daemon.control import ControlServer
 from trtd._daemon.copies import Copies
@@ -196,7 +197,7 @@ class _Daemon:
         shell.mesh_manager.answer = handlers.answer_member
         stack.push_async_callback(shell.mesh_manager.close)
         await shell.mesh_manager.use(spec, setup.key)
-        await shell.resume()
+        await successor.resume(shell, tasks)
         await copies.resumed()  # before any verdict, which would also confirm an upgrade
         control = ControlServer(make_path, self._supervisor, tasks, handlers.answer_user)
         await stack.enter_async_context(control)
