@@ -83,7 +83,7 @@ def test_the_spare_is_first_the_head_last_and_an_absent_member_only_a_warning():
 )
 def test_the_head_is_left_alone_if_the_worker(monkeypatch, mishap, timeout, words):
     monkeypatch.setattr(api, "SILENCE_SECONDS", 0.05)
-    monkeypatch.setattr(api, "POLL_SECONDS", 0)
+    monkeypatch.setattr(api, "pause", lambda: None)
     members = StandInMembers(mishap)
     report = api.restart_daemons(Daemon(members, SERVING), timeout)
     assert [each.result for each in report.members[1:]] == ["restarted", "failed", "untouched"]

@@ -98,7 +98,7 @@ def test_a_server_with_the_api_needs_no_gateway(attempt, monkeypatch):
         state="serving", summary="", deployment="a", spec="a", host="a", endpoints=endpoints
     )
     daemon = daemons.Daemon(types.SimpleNamespace(status=lambda: status), status)
-    monkeypatch.setattr(daemons, "connect", lambda _: daemon)
+    monkeypatch.setattr(daemons, "find", lambda _: daemon)
     code, output = attempt()
     assert code == 1
     assert "[gateway-not-needed] Give clients http://127.0.0.1:1/v1." in output

@@ -66,7 +66,7 @@ def test_a_bundle_from_elsewhere_has_each_hosts_part_and_a_dead_ones_last_lines(
     assert (sorted(files), stat.S_IMODE(output.stat().st_mode)) == (report["files"], 0o600)
     assert [each["host"] for each in report["missing"]] == [dead]
     assert "MAY HOLD PROMPTS" in files["README.txt"]
-    assert f"{dead}: its daemon's answers: No " in files["README.txt"]
+    assert f"{dead}: its daemon's answers: It refuses " in files["README.txt"]
     alive = [host for host in deployment.hosts if host != dead]
     assert json.loads(files["status.json"])["state"] == "serving"
     assert sorted(json.loads(files["versions.json"])["hosts"]) == alive

@@ -26,6 +26,7 @@ def test_a_host_that_fails_two_launches_is_set_aside_and_spares_are_checked(depl
     assert refusal(deployment, "drain", spare) == {"no-spare"}
 
     deployment.trtctl("resume", worker, deployment.spec)
+    assert "host-set-aside" not in causes(deployment.status())
     deployment.until(lambda status: roles(status)[worker] == "spare", "it to be a spare again")
 
     engine = deployment.repository.parent / "engine"

@@ -1,5 +1,6 @@
 """Commands on a machine that has only the spec and the key, `trtctl stop`, and who has asked."""
 
+import concurrent.futures
 import json
 import os
 import pwd
@@ -12,7 +13,9 @@ import pytest
 from tests.cluster.loopback import causes
 from tests.hosts import waiting
 from tests.inprocess.test_replicas import all_serving
-from trtd._daemon import control
+from trtd._api import daemons
+from trtd._api.stop import stop
+from trtd._daemon import control, protocol
 from trtd._host import network
 from trtd._mesh.keys import write_new
 
@@ -46,7 +49,11 @@ def test_the_commands_reach_a_deployment_with_its_key_and_never_call_it_stopped(
     deployment = deploy(ranks=2, spares=1)
     head, worker, spare = deployment.hosts
     far = Elsewhere(deployment)
-    assert far.json("status", code=1)["state"] == "stopped"
+    # Nothing tells it from a firewall that rejects, except on one of the hosts.
+    status = far.json("status", code=1)
+    assert (status["state"], causes(status)) == ("unknown", {"no-daemon"})
+    assert "unless a firewall rejects" in far.attempt("stop").stderr
+    assert deployment.status()["state"] == "stopped"
     deployment.start()
     assert (far.json("wait", "--timeout", 600)["state"], far.json("status")["remote"]) == (
         "serving",
@@ -104,12 +111,45 @@ def test_a_stop_lets_requests_finish_and_no_spare_takes_over(deploy):
     assert "No member runs." in deployment.trtctl("stop", deployment.spec)
 
 
+@pytest.mark.parametrize("whose", ["the asked daemon", "another", "a second command"])
+def test_a_stop_outlasts_a_daemons_restart_and_a_second_stop(deploy, clock, whose):
+    deployment = deploy(ranks=1, size=2, replicas=2, stop_timeout=600, host_timeout=60).start()
+    asked = all_serving(deployment, 2)["leader"]
+    (other,) = set(deployment.hosts) - {asked}
+    deployment.ranks.holds_drains = True
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        try:
+            stopping = pool.submit(
+                lambda: (stop(str(deployment.spec), 600), deployment.leftovers())
+            )
+            ask = daemons.find(str(deployment.spec)).client.ask
+
+            def progress(host):
+                found = ask(protocol.GetStop(), protocol.StopProgress, host)
+                return found if found.has_told_all else None
+
+            waiting.until(lambda: progress(asked), "all to be told")
+            if whose == "a second command":
+                ask(protocol.StartStop(), protocol.StopProgress, asked := other)
+            else:
+                deployment.kill_daemons(host := other if whose == "another" else asked)
+                clock.sleep(1)  # for the stop to see it gone
+                deployment.start_successors(host)
+            seen = waiting.until(lambda: progress(asked), "the stop to go on")
+            assert list(seen.stopping) == deployment.hosts
+        finally:
+            deployment.ranks.holds_drains = False
+        result, leftovers = stopping.result()
+    assert (result.succeeded, leftovers, deployment.ranks.loads) == (True, [], 2)
+
+
 def test_replicas_are_stopped_from_elsewhere_also_with_a_member_down(deploy):
     deployment = deploy(ranks=2, size=7, replicas=2, gather_timeout=0.1)
     deployment.start(*deployment.hosts[1:])
     all_serving(deployment, 2)
     far = Elsewhere(deployment)
     assert far.json("stop")["state"] == "stopped"
+    assert far.json("status", code=1)["state"] == "stopped"
     assert deployment.leftovers() == []
     assert [each.wait() for each in deployment.daemons.values()] == [0] * 6
     assert (deployment.ranks.loads, deployment.ranks.drains, deployment.incidents()) == (2, 2, [])

@@ -72,6 +72,7 @@ def test_triton_serves_until_vllms_model_has_come_and_again_after_a_rollback(
     hub.lets_weights_through.clear()
     with undisturbed(deployment, before, of_triton):
         assert finding(reload(deployment, "refused", "--timeout=1"), "model-downloading")
+    assert deployment.status()["last_reload"] is None
 
     def say(sentence):
         if f"127.0.0.[2-3], {NAME}: Downloading commit {hub.first[:7]}: " in sentence:
@@ -82,6 +83,7 @@ def test_triton_serves_until_vllms_model_has_come_and_again_after_a_rollback(
     follower = ReloadFollower(daemons.connect(str(deployment.spec)), waiting.TIMEOUT, say=say)
     assert follower.run().result == "switched"
     assert deployment.ask(deployment.serving()) != of_triton
+    assert "was refused" not in deployment.log(before["head"])
     reload(deployment, "unchanged")
 
     deployment.trtctl("rollback", deployment.spec)

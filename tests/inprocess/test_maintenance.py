@@ -132,3 +132,11 @@ def test_a_drain_says_so_if_the_host_runs_a_deployment_that_cannot_be_reached(pa
     monkeypatch.setattr(daemons, "connect_all", lambda: ([here], []))  # as on a host of only one
     done = first.attempt("drain", C)
     assert (done.returncode, "runs 2 deployments" in done.stderr) == (0, True)
+
+
+def test_the_next_command_agrees_with_a_drain_or_a_resume(deploy):
+    deployment = deploy(ranks=1, spares=1).start()
+    deployment.serving()
+    for command, is_drained in (("drain", True), ("resume", False)):
+        deployment.trtctl(command, B)
+        assert ("host-drained" in deployment.trtctl("check", deployment.spec)) == is_drained

@@ -1,10 +1,11 @@
 """What an operator sees of replicas: the commands, the metrics and the daemons' logs."""
 
 import json
+import socket
 
 import pytest
 
-from tests.cluster.loopback import causes, metrics
+from tests.cluster.loopback import causes, metrics, roles
 from tests.cluster.updates import finding, refusal, reload
 from tests.hosts import waiting
 from tests.inprocess.deployment import StandInVersions
@@ -182,13 +183,39 @@ def test_a_change_says_first_that_it_will_interrupt_the_only_replica(deploy, tin
     assert deployment.attempt("reload").stderr.startswith("warning: Only one replica serves")
 
 
+def test_a_spare_that_has_become_unfit_unnoticed_is_no_reason_to_give_no_warning(deploy):
+    deployment = deploy(ranks=1, size=2, replicas=1, **QUICK).start()
+    all_serving(deployment)
+    spare = deployment.hosts[1]
+    deployment.until(lambda status: roles(status)[spare] == "spare", "a spare")
+    with socket.create_server((spare, deployment.port_base)):
+        assert "rollout-interrupts" in deployment.attempt("restart", "--no-wait").stderr
+
+
+def test_commands_right_after_the_leaders_death_go_to_the_next_leader(deploy):
+    deployment = deploy(ranks=1, size=5, replicas=1, **QUICK).start()
+    all_serving(deployment)
+    last = deployment.hosts[-1]
+    for host in deployment.hosts[2::-1]:  # so that the replica is where no leader will die
+        deployment.trtctl("drain", host)
+    for command in (["restart"], ["reload"], ["drain", last]):
+        leader = all_serving(deployment, "--rollout")["leader"]
+        deployment.daemons[leader].kill()
+        deployment.trtctl(*command)
+        assert deployment.status()["leader"] not in (None, leader)
+    assert column(all_serving(deployment, "--rollout"), "hosts") == [[deployment.hosts[-2]]]
+
+
 def test_a_reload_waits_for_a_new_count(deploy):
     deployment = deploy(ranks=1, size=3, replicas=1, **QUICK).start()
     (kept,) = all_serving(deployment)["replicas"]
     deployment.write_spec(replicas=4, **QUICK)
     assert finding(reload(deployment, "applied"), "too-few-replicas")
     assert column(deployment.status(), "state") == ["serving"] * 3 + ["waiting"]
-    assert deployment.attempt("wait", "--timeout", "1").returncode == 1
+    done = deployment.attempt("wait", "--timeout", "1", "--json")
+    assert (done.returncode, done.stderr.count("only 3 of 4 replicas. This waits until")) == (1, 1)
+    assert "give `--replicas 3`" in done.stderr
+    assert deployment.attempt("wait", "--replicas", "3").stderr == ""
 
     deployment.write_spec(replicas=1, **QUICK)
     reload(deployment, "applied")

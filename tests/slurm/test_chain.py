@@ -9,7 +9,7 @@ import pytest
 
 from tests.repositories import engine_repository
 from tests.slurm.test_sbatch_options import SHOWN
-from trtd._api import operate
+from trtd._api.stop import stop_job
 from trtd._core.persistent_state import PersistentState
 from trtd._core.view import View
 from trtd._daemon import records
@@ -261,7 +261,7 @@ def test_a_name_is_ambiguous_only_between_chains(slurm, first):
 @pytest.mark.parametrize("number", [1, 2])
 def test_a_stop_of_either_job_ends_both(slurm, first, number):
     second = slurm.start(2)
-    operate.stop_job(JobClient(number), None, wait=False)
+    stop_job(JobClient(number), None, wait=False)
     for task in (first, second):
         assert not task.folder.read(job_folder.ENDING, job_folder.JobEnding).passes_on
 
@@ -271,10 +271,10 @@ def test_a_stop_of_a_job_that_has_ended_reaches_its_successor_but_no_stranger(sl
     slurm.set(1, "COMPLETED")
     successor = slurm.entries[2]
     slurm.entries[2] = replace(successor, command="/other.sbatch")  # the id was used again
-    operate.stop_job(JobClient(1), None, wait=False)
+    stop_job(JobClient(1), None, wait=False)
     assert slurm.entries[2].state == "PENDING"
     slurm.entries[2] = successor
-    operate.stop_job(JobClient(1), None, wait=False)
+    stop_job(JobClient(1), None, wait=False)
     assert slurm.entries[2].state == "CANCELLED"
 
 

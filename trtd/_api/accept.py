@@ -13,6 +13,7 @@ from pathlib import Path
 import msgspec
 
 from trtd._api import check, collective, daemons, incidents, waiting
+from trtd._api.polling import Narrator
 from trtd._causes import Cause
 from trtd._collective.result import LinkSpeed
 from trtd._core.incidents import phases
@@ -77,9 +78,7 @@ _Outcome = tuple[str, tuple[Finding, ...]]  # a step's summary and findings
 class AcceptanceRun:
     """One acceptance run of one deployment."""
 
-    def __init__(
-        self, spec: daemons.Deployment, timeout: float | None, say: waiting.Narrator
-    ) -> None:
+    def __init__(self, spec: daemons.Deployment, timeout: float | None, say: Narrator) -> None:
         self._spec, self._timeout, self._say = spec, timeout, say
         self._steps: list[AcceptanceStep] = []
         self._links: tuple[LinkSpeed, ...] = ()

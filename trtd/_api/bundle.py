@@ -14,7 +14,7 @@ import msgspec
 
 from trtd._api import check, daemons, incidents, remote, threads
 from trtd._api.archive import Archive, Missing
-from trtd._api.waiting import Deadline
+from trtd._api.polling import Deadline
 from trtd._causes import Cause
 from trtd._core.incidents import Incident
 from trtd._daemon import last_lines, protocol, records
@@ -35,7 +35,6 @@ from trtd._spec.schema import Spec
 from trtd._spec.secrets import read_env_file
 
 T = TypeVar("T")
-_AT_ONCE = 32
 _FIRST_ANSWER_SECONDS = 5.0
 _OWN_STATUSES = 16  # hosts whose own status is kept too. Each lists all hosts
 _JOURNAL_LINES = 2000
@@ -139,7 +138,7 @@ class _Collector:
                 ("journal.log", self._add_journal),
             )
         ]
-        of_hosts = threads.start_each(self._add_host, self._hosts, _AT_ONCE)
+        of_hosts = threads.start_each(self._add_host, self._hosts)
         concurrent.futures.wait(of_hosts, _left(self._deadline))
         others.append(threads.start(partial(self._attempt, "", "checks.json", self._add_checks)))
         # Checks of inventories take no I/O, so they get a moment even after the deadline.
@@ -232,7 +231,7 @@ class _Collector:
         spec, status = self._source.spec, self._source.status
         is_present = status and (host == status.host or host in self._present)
         if spec and not is_present and remote.has_no_member(spec, host):
-            raise refusal(Cause.NO_DAEMON, "No trtd runs there: nothing listens on its ports.", "")
+            raise refusal(Cause.NO_DAEMON, "It refuses connections at trtd's ports.", "")
         client.ask(protocol.HasRanks(), bool, host)
 
     def _add_answers(self, client: ControlClient, host: str) -> None:
@@ -333,7 +332,7 @@ def _within(seconds: float, work: Callable[[], T]) -> T:
 
 
 def _left(deadline: Deadline) -> float:
-    return max((deadline.seconds or 0) - deadline.elapsed, 0)
+    return deadline.left or 0
 
 
 def _patience(deadline: Deadline) -> float:

@@ -8,7 +8,7 @@ import msgspec
 
 from trtd._causes import Cause
 from trtd._core.replicas import placement, rollout
-from trtd._findings import Finding, TrtdError, by_importance
+from trtd._findings import Finding, TrtdError, by_importance, errors
 from trtd._planning.blocks import PlacementConstraints
 from trtd._planning.checks.preflight import GpuBudget, Preflight, check_hosts
 from trtd._planning.checks.waiver import waiving, waiving_warnings
@@ -29,6 +29,7 @@ class CheckResult:
     read: str = "the spec and the model"  # completes "Checked ..."
     hosts: tuple[str, ...] = ()  # that were checked
     unseen: tuple[str, ...] = ()  # that were not
+    unfit: tuple[str, ...] = ()  # that were checked, and could not take ranks
     budgets: tuple[GpuBudget, ...] = ()
 
 
@@ -77,6 +78,7 @@ def check(
         ),
         hosts=tuple(host for host in spec.hosts if host in seen.inventories),
         unseen=tuple(host for host in spec.hosts if host not in seen.inventories),
+        unfit=tuple(host for host, each in seen.inventories.items() if errors(each.findings)),
         budgets=preflight.budgets,
     )
 

@@ -1,9 +1,7 @@
 """Has the daemons test MPI and NCCL between the planned hosts."""
 
-import time
-
 from trtd._api import daemons
-from trtd._api.waiting import POLL_SECONDS
+from trtd._api.polling import pause
 from trtd._causes import Cause
 from trtd._collective.result import Result
 from trtd._daemon import protocol
@@ -21,11 +19,10 @@ _NO_DAEMONS = Finding(
 def run(spec: str) -> Result:
     """Run the test to its end. Whatever keeps it from running is among the result's findings."""
     try:
-        daemon = daemons.connect(spec)
-        head = daemon.status.coordinator
-        daemon.client.ask(protocol.StartCollective(), type(None), head)
-        while not (ended := daemon.client.ask(protocol.GetCollective(), list[Result], head)):
-            time.sleep(2 * POLL_SECONDS)
+        coordinator = daemons.connect(spec).coordinator
+        coordinator.start(protocol.StartCollective())
+        while not (ended := coordinator.poll(protocol.GetCollective(), list[Result])):
+            pause()
     except NoDaemonError:
         return Result(findings=(_NO_DAEMONS,))
     except TrtdError as error:

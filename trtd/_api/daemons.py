@@ -1,14 +1,14 @@
 """Finds a deployment's daemons: on this host, else over the mesh, or else what they have left."""
 
 import contextlib
-import glob
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 
 from trtd._api import threads
+from trtd._api.coordinator import Coordinator
 from trtd._causes import Cause
 from trtd._daemon import records
 from trtd._daemon.client import ControlClient, NoDaemonError
@@ -23,7 +23,6 @@ from trtd._words import local_time
 
 Deployment = str | JobClient | None  # a SPEC, a Slurm job, or whichever one runs on this host
 _Ask = Callable[[ControlClient], Status]
-_AT_ONCE = 32
 
 
 @dataclass(frozen=True)
@@ -32,6 +31,23 @@ class Daemon:
 
     client: ControlClient
     status: Status
+
+    @cached_property
+    def coordinator(self) -> Coordinator:
+        return Coordinator(self.client, self.status)
+
+    def refreshed(self) -> "Daemon":
+        """Return this daemon with its present status."""
+        return Daemon(self.client, self.client.await_daemon()).with_leader()
+
+    def with_leader(self) -> "Daemon":
+        """Return this daemon once its replicas have a leader that answers, if one comes soon.
+
+        Without a leader, a member knows only of its own host.
+        """
+        with contextlib.suppress(TrtdError):
+            return Daemon(self.client, self.coordinator.current_status())
+        return self
 
     def host_named(self, name: str) -> str:
         """Return the host list's spelling of a name that the operator typed."""
@@ -88,6 +104,11 @@ def _lacks_replicas(status: Status) -> bool:
 
 def connect(spec: Deployment, *, own_first: bool = False) -> Daemon:
     """Return a daemon of the one deployment that is meant. `own_first` is as for `statuses`."""
+    return find(spec, own_first=own_first).with_leader()
+
+
+def find(spec: Deployment, *, own_first: bool = False) -> Daemon:
+    """Like `connect`, but do not wait for a leader."""
     if isinstance(spec := resolved(spec), JobClient):
         return Daemon(*spec.connect())
     daemons, silent = _running(spec)
@@ -111,7 +132,9 @@ def connect_all() -> tuple[list[Daemon], list[Finding]]:
     daemons, silent = _running(None)
     if silent and not daemons:
         raise TrtdError(*silent)
-    return (daemons, silent) if daemons else _far_daemons(None, own_first=False)
+    if not daemons:
+        daemons, silent = _far_daemons(None, own_first=False)
+    return [each.with_leader() for each in daemons], silent
 
 
 def running_here(spec: str | None) -> list[Daemon]:
@@ -139,8 +162,7 @@ def is_running(spec: str) -> bool:
 
 def state_folders(spec: str | None) -> list[Path]:
     """Return where deployments keep their state unless their spec says otherwise."""
-    pattern = "*" if spec is None else glob.escape(folders.deployment_key(locate(spec)))
-    return [folder for root in folders.state_roots() for folder in folders.matches(root, pattern)]
+    return folders.deployment_states(None if spec is None else locate(spec))
 
 
 def _running(
@@ -151,7 +173,7 @@ def _running(
     if spec is not None and is_name(spec):
         patterns.append(folders.socket_pattern(spec, None, None))
     paths = next(filter(None, map(folders.find_sockets, patterns)), [])
-    answers = [each.result() for each in threads.start_each(partial(_greet, ask), paths, _AT_ONCE)]
+    answers = threads.map_all(partial(_greet, ask), paths)
     # Several members may share this machine. The head knows best, and then whoever has one.
     daemons = sorted(
         (answer for answer in answers if isinstance(answer, Daemon)),
@@ -208,7 +230,7 @@ def _far(spec: str | None, own_first: bool) -> list[Daemon | Status]:
             )
         return Daemon(*found) if found else None
 
-    return list(filter(None, (each.result() for each in threads.start_each(look, paths, _AT_ONCE))))
+    return list(filter(None, threads.map_all(look, paths)))
 
 
 def _far_statuses(spec: str | None, own_first: bool) -> list[Status]:

@@ -16,7 +16,7 @@ class _DaemonLocator:
     """Asks this host's daemon where Triton is."""
 
     def __init__(self, spec: str | None) -> None:
-        daemon = daemons.connect(spec)
+        daemon = daemons.find(spec)
         self.deployment = daemon.status.deployment
         self._spec, self._client = daemon.status.spec, daemon.client
 
@@ -24,7 +24,7 @@ class _DaemonLocator:
         try:
             status = self._client.status()
         except TrtdError:
-            daemon = daemons.connect(self._spec)
+            daemon = daemons.find(self._spec)
             self._client, status = daemon.client, daemon.status
         if url := status.endpoints.url:
             message = f"The server of {self.deployment} has the OpenAI API itself."

@@ -3,7 +3,6 @@
 import contextlib
 import itertools
 from collections.abc import Iterable
-from concurrent.futures import ThreadPoolExecutor
 
 from trtd._api import daemons, threads
 from trtd._causes import Cause
@@ -16,7 +15,7 @@ from trtd._slurm.job_client import JobClient
 from trtd._spec.locate import locate
 from trtd._words import spans
 
-_MOST_MEMBERS = 16  # that are asked, or with replicas that are asked at once
+_MOST_MEMBERS = 16  # that are asked, unless the deployment has replicas
 
 
 def fetch(spec: daemons.Deployment, replica: int | None = None) -> list[Incident]:
@@ -43,10 +42,8 @@ def _fetch(spec: daemons.Deployment) -> list[Incident]:
     # A replica's incidents are kept by the hosts that have run it, which may be any.
     asked = present if status.wanted_replicas else present[:_MOST_MEMBERS]
     peers = [host for host in asked if host != status.host]
-    with ThreadPoolExecutor(_MOST_MEMBERS) as pool:
-        answers = pool.map(of_peer, peers)
-        own = daemon.client.ask(protocol.GetIncidents(), list[Incident])
-        found = latest_versions(itertools.chain(own, *answers))
+    own = daemon.client.ask(protocol.GetIncidents(), list[Incident])
+    found = latest_versions(itertools.chain(own, *threads.map_all(of_peer, peers)))
     # The head has yet to judge a generation that it still has, and will know better.
     live = {
         (each.replica, each.generation)
@@ -92,8 +89,8 @@ def _lines_of_peers(daemon: daemons.Daemon, found: list[Incident]) -> list[proto
     lost = {each.fault.host or "" for each in found if last_lines.are_wanted(each)}
     for host in lost:
         asked.update([e for e in last_lines.after(host, hosts) if e in present][:_MOST_MEMBERS])
-    answers = threads.start_each(of_peer, list(asked) if lost else [], _MOST_MEMBERS)
-    return [lines for each in answers for lines in each.result()]
+    answers = threads.map_all(of_peer, list(asked) if lost else [])
+    return list(itertools.chain(*answers))
 
 
 def _lines_on_disk(spec: str | JobClient, found: list[Incident]) -> list[protocol.LastLines]:

@@ -4,12 +4,11 @@ import asyncio
 import contextlib
 import os
 from collections.abc import Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import msgspec
 
-from trtd._api import daemons
+from trtd._api import daemons, threads
 from trtd._causes import Cause
 from trtd._daemon import protocol
 from trtd._daemon.client import NoDaemonError
@@ -26,7 +25,6 @@ from trtd._spec.schema import Spec
 from trtd._survey import snapshots
 from trtd._survey.surveyor import Surveyor
 
-_AT_ONCE = 32
 # What the head knows and inventories do not show: why a host is absent, or offers less.
 _MEMBER_CAUSES = (
     Cause.MESH_KEY_MISMATCH,
@@ -83,8 +81,7 @@ def _from_daemons(
 
     off = {each.host for each in status.members if each.role == "drained" and not each.answers}
     hosts = [host for host in spec.hosts if host not in off]
-    with ThreadPoolExecutor(_AT_ONCE) as pool:
-        answers = dict(zip(hosts, pool.map(ask, hosts), strict=True))
+    answers = dict(zip(hosts, threads.map_all(ask, hosts), strict=True))
     seen = {host: each for host, each in answers.items() if isinstance(each, Inventory)}
     drained = tuple(member.host for member in status.members if member.role == "drained")
     if status.ranks and status.head in spec.hosts and not spec.replicas:  # it stays the head

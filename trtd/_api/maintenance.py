@@ -1,22 +1,20 @@
 """Drains and resumes a host, for one deployment or for all that list it."""
 
-import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import msgspec
 
-from trtd._api import daemons, operate, rollouts
+from trtd._api import daemons, host_state, launch_check, rollouts, waiting
 from trtd._api.daemons import Daemon, Deployment
-from trtd._api.waiting import POLL_SECONDS, Deadline
+from trtd._api.polling import Deadline, Warn, pause
 from trtd._causes import Cause
 from trtd._daemon import protocol
-from trtd._findings import Finding, TrtdError
+from trtd._findings import Finding, TrtdError, refusal
 from trtd._words import count
 
 _CLAIM_SECONDS = 30.0  # from the end of the old ranks until the new ones have their GPUs
-
-Warn = Callable[[list[Finding]], None]
+_HANDOVER_SECONDS = 5.0  # in which one head takes over from another
 
 
 @dataclass(frozen=True)
@@ -80,15 +78,15 @@ def drain(
             _require_spare(each, timeout, is_named=len(found) > 1, moved=())
     for each in found:
         if each not in busy:
-            warn(operate.set_drained(each.daemon, each.host))
+            warn(host_state.set_drained(each.daemon, each.host))
     for place, each in enumerate(busy):
         if place and wait and not force:
             _wait_until_moved(busy[place - 1], timeout)
             _require_spare(each, timeout, is_named=True, moved=busy[:place])
         warn(rollouts.interruption(each.daemon, each.host))
-        warn(operate.set_drained(each.daemon, each.host))
+        warn(host_state.set_drained(each.daemon, each.host))
     for each in found if wait else ():
-        operate.wait_until_drained(each.daemon, each.host, timeout)
+        _wait_until_drained(each, timeout)
 
 
 def _left_out(found: Sequence[Listing]) -> list[Finding]:
@@ -116,9 +114,9 @@ def _left_out(found: Sequence[Listing]) -> list[Finding]:
 def _require_spare(
     listing: Listing, timeout: float | None, *, is_named: bool, moved: Sequence[Listing]
 ) -> None:
-    daemon = Daemon(listing.daemon.client, listing.daemon.client.status())
+    """Refuse a drain that would end the service, and say what has been done so far."""
     try:
-        operate.require_spare(daemon, listing.host, timeout)
+        _require_approval(listing.daemon.refreshed(), listing.host, timeout)
     except TrtdError as error:
         if not is_named:
             raise
@@ -128,15 +126,64 @@ def _require_spare(
         raise TrtdError(msgspec.structs.replace(first, message=message), *others) from None
 
 
+def _require_approval(daemon: Daemon, host: str, timeout: float | None) -> None:
+    no_spare = Finding(
+        cause=Cause.NO_SPARE,
+        where=host,
+        message="The other hosts cannot serve the model without it.",
+        remedy="Add a spare, or stop serving with `--force`.",
+    )
+    has_ranks = any(host in each.hosts for each in daemon.status.every_replica)
+    if has_ranks and (obstacles := launch_check.obstacles(daemon, host, timeout)):
+        raise TrtdError(no_spare, *(each for each in obstacles if each.where))
+    if not _is_approved(daemon, host, has_ranks=has_ranks):
+        raise TrtdError(no_spare)
+
+
+def _is_approved(daemon: Daemon, host: str, *, has_ranks: bool) -> bool:
+    """Propose the drain to the head, which lets no two drains count on the same spare."""
+    deadline, proposal = Deadline(_HANDOVER_SECONDS), protocol.ProposeDrain(host)
+    with protocol.unless_unknown():
+        while not (verdict := daemon.refreshed().coordinator.ask(proposal, list[bool])):
+            if deadline.has_passed:
+                message = "No head answers, so it is not known whether the host is needed."
+                remedy = "Try again, or drain it with `--force`."
+                raise refusal(Cause.NO_SPARE, message, remedy, host)
+            pause()
+        return verdict[0]
+    # A head of 0.2.0 can tell only this.
+    return not has_ranks or daemon.coordinator.ask(protocol.CanDoWithout(host), bool)
+
+
+def _wait_until_drained(listing: Listing, timeout: float | None) -> None:
+    """Wait until the host itself says that it has no ranks.
+
+    The head's word would not do: it forgets the ranks of a host that cannot end them. A replica
+    stays for as long as the copy that is to replace it fails, so such failures end the wait.
+    """
+    daemon, deadline, watch = listing.daemon, Deadline(timeout), waiting.FailureWatch()
+    while listing.has_ranks():
+        status = daemon.client.status() if daemon.status.wanted_replicas else daemon.status
+        if status.rollout and status.rollout.is_stuck and (failure := watch.judge(status, None)):
+            message = f"This host is drained, but still has ranks. {failure.message}"
+            raise refusal(failure.cause, message, failure.remedy, listing.host)
+        if deadline.has_passed:
+            message = f"This host is drained, but still has ranks after {timeout:g} s."
+            raise refusal(
+                Cause.SHUTDOWN_TIMEOUT, message, "`trtctl status` says why.", listing.host
+            )
+        pause()
+
+
 def _wait_until_moved(listing: Listing, timeout: float | None) -> None:
     """Wait until the deployment has left the host, and has launched elsewhere if it can."""
-    operate.wait_until_drained(listing.daemon, listing.host, timeout)
+    _wait_until_drained(listing, timeout)
     deadline = Deadline(_CLAIM_SECONDS)
     while not deadline.has_passed:
         ranks = listing.daemon.client.status().ranks
         if ranks and all(rank.pid and rank.host != listing.host for rank in ranks):
             return
-        time.sleep(POLL_SECONDS)
+        pause()
 
 
 def _names(found: Sequence[Listing]) -> str:

@@ -9,16 +9,16 @@ import msgspec
 
 from trtd._api import rollouts
 from trtd._api.daemons import Daemon
+from trtd._api.polling import Deadline, Narrator, Warn, pause, silent, without_repeats
 from trtd._causes import Cause
 from trtd._core.persistent_state import ReloadRecord, ReloadResult
 from trtd._core.reload import outcome
 from trtd._core.reload.messages import Decision
 from trtd._core.targets import Target
 from trtd._daemon import protocol
-from trtd._findings import Finding, TrtdError, by_importance, errors, refusal
+from trtd._findings import Finding, TrtdError, by_importance, refusal
 
 T = TypeVar("T")
-_POLL_SECONDS = 0.1
 _SILENCE_TIMEOUT = 15.0  # with daemons that do not answer
 
 
@@ -41,18 +41,14 @@ class ReloadFollower:
         daemon: Daemon,
         timeout: float | None,
         *,
-        say: Callable[[str], None] = lambda _: None,
-        warn: Callable[[list[Finding]], None] = lambda _: None,
+        say: Narrator = silent,
+        warn: Warn = silent,
     ) -> None:
-        """`say` gets a sentence at each step, and `warn` the warnings of the checks."""
         self._daemon = daemon
         self._client = daemon.client
-        self._head = daemon.status.coordinator
-        self._timeout = timeout
-        self._on_step = say
-        self._on_warnings = warn
-        self._started = time.monotonic()
-        self._said = self._first_summary = daemon.status.summary
+        self._deadline = Deadline(timeout)
+        self._say = without_repeats(say, daemon.status.summary)
+        self._warn = warn
 
     def run(self, *, rollback: bool = False) -> ReloadReport:
         decided = self._check(protocol.StartRollback if rollback else protocol.StartReload)
@@ -78,12 +74,12 @@ class ReloadFollower:
         # It cannot be told once it has begun. A reload's decision has that warning itself.
         interruption = rollouts.interruption(self._daemon) if is_rollback else []
         decided = self._decision(start)
-        while not is_rollback and _downloads(decided) and self._await_downloads(decided):
+        while not is_rollback and decided.downloads and self._await_downloads(decided):
             decided = self._decision(start)
         if decided.result == "switching":
             findings = by_importance([*interruption, *decided.findings])
             decided = msgspec.structs.replace(decided, findings=findings)
-        self._on_warnings([each for each in decided.findings if each.severity == "warning"])
+        self._warn([each for each in decided.findings if each.severity == "warning"])
         return decided
 
     def _follow_count(self, decided: Decision) -> ReloadReport:
@@ -92,14 +88,13 @@ class ReloadFollower:
         wanted = self._count()
         if wanted is None or wanted == before.wanted_replicas:
             return ReloadReport("applied", decided.findings)
-        left = self._timeout and max(self._timeout - (time.monotonic() - self._started), 0)
-        result = rollouts.follow_count(before, wanted, left, self._say)
+        result = rollouts.follow_count(before, wanted, self._deadline.left, self._say)
         if result.timed_out:
             raise self._too_late()
         if result.failure:
             return ReloadReport("failed", (result.failure, *decided.findings))
         short = [f for f in result.statuses[0].findings if f.cause == Cause.TOO_FEW_REPLICAS]
-        self._on_warnings(short)
+        self._warn(short)
         return ReloadReport("applied", by_importance([*short, *decided.findings]))
 
     def _count(self) -> int | None:
@@ -111,24 +106,22 @@ class ReloadFollower:
 
     def _decision(self, start: type[protocol.StartReload]) -> Decision:
         poll = protocol.GetReload(secrets.token_hex(8))
-        self._client.ask(start(poll.caller), type(None), self._head)
-        (decided,) = self._until(lambda: self._client.ask(poll, list[Decision], self._head))
+        coordinator = self._daemon.coordinator
+        coordinator.start(start(poll.caller))
+        (decided,) = self._until(lambda: coordinator.poll(poll, list[Decision]))
         return decided
 
     def _await_downloads(self, decided: Decision) -> bool:
         """Show their progress, by dry runs, which leave no record. Return False at the timeout."""
         try:
-            while downloads := _downloads(decided):
+            while downloads := decided.downloads:
                 self._say(" ".join(map(str, downloads)))
                 decided = self._decision(protocol.StartDryRun)
         except TrtdError:
-            if self._is_late():
+            if self._deadline.has_passed:
                 return False
             raise
         return True
-
-    def _is_late(self) -> bool:
-        return self._timeout is not None and time.monotonic() - self._started >= self._timeout
 
     def _record(self) -> ReloadRecord | None:
         """Return this host's record of the trial, since the head may be lost during it."""
@@ -140,7 +133,7 @@ class ReloadFollower:
                 raise
             record = self._judge_here()
         status = self._client.status()
-        if record or status.summary != self._first_summary:
+        if record or status.summary != self._daemon.status.summary:
             self._say(status.summary)
         return record
 
@@ -155,30 +148,19 @@ class ReloadFollower:
         return None
 
     def _until(self, look: Callable[[], T | None]) -> T:
-        answered = time.monotonic()
+        silence = Deadline(_SILENCE_TIMEOUT)
         while True:
             try:
                 if found := look():
                     return found
-                answered = time.monotonic()
+                silence = Deadline(_SILENCE_TIMEOUT)
             except TrtdError:
-                if time.monotonic() - answered >= _SILENCE_TIMEOUT:
+                if silence.has_passed:
                     raise
-            if self._is_late():
+            if self._deadline.has_passed:
                 raise self._too_late()
-            time.sleep(_POLL_SECONDS)
+            pause()
 
     def _too_late(self) -> TrtdError:
-        message = f"The reload has not ended within {self._timeout:g} s. It goes on."
+        message = f"The reload has not ended within {self._deadline.seconds:g} s. It goes on."
         return refusal(Cause.RELOAD_INTERRUPTED, message, "Follow it with `trtctl status`.")
-
-    def _say(self, sentence: str) -> None:
-        if sentence != self._said:
-            self._on_step(sentence)
-        self._said = sentence
-
-
-def _downloads(decided: Decision) -> list[Finding]:
-    """Return the hosts' downloads, if nothing else stands in a reload's way."""
-    obstacles = list(errors(decided.findings)) if decided.result == "refused" else []
-    return obstacles if all(each.cause == Cause.MODEL_DOWNLOADING for each in obstacles) else []

@@ -10,9 +10,10 @@ from trtd._daemon.client import ControlClient, NoDaemonError
 from trtd._daemon.mesh_client import MeshClient
 from trtd._daemon.protocol import Status
 from trtd._findings import Finding, TrtdError, refusal
-from trtd._host import listeners, locks, network
+from trtd._host import folders, listeners, locks, network
 from trtd._mesh import keys
 from trtd._planning.names import member_prefix
+from trtd._spec.hostlist import fold
 from trtd._spec.reader import read_spec
 from trtd._spec.schema import Spec
 
@@ -31,16 +32,18 @@ def find(path: Path, *, unless_member: bool = False) -> tuple[ControlClient, Sta
         if spec is None or spec.awaits_job or (unless_member and network.own_hosts(spec)):
             return None
         if not spec.has_mesh:
-            _require_stopped(spec)
-            return None
-        found = client(spec)
-        return found, found.status()
-    except NoDaemonError:
-        if spec and runs_here(spec):  # it is starting, or the spec now names other ports
-            raise CannotKnowError(_NO_SOCKET) from None
-        return None
+            _require_refusal(spec)
+        else:
+            with contextlib.suppress(NoDaemonError):
+                found = client(spec)
+                status = found.status()
+                with contextlib.suppress(OSError):
+                    folders.stop_marker(path).unlink()
+                return found, status
+        _require_stopped(spec)
     except TrtdError as error:
         raise CannotKnowError(*error.findings) from error
+    return None
 
 
 def client(spec: Spec) -> MeshClient:
@@ -69,15 +72,32 @@ def is_in_use_here(path: Path) -> bool:
     return False
 
 
-def _require_stopped(spec: Spec) -> None:
-    """Raise unless the only host of a deployment shows that it has no member."""
+def _require_refusal(spec: Spec) -> None:
+    """Raise unless the only host of a deployment refuses connections at its health port."""
     (host,) = spec.hosts
-    if runs_here(spec):
-        raise TrtdError(_NO_SOCKET)
-    if not asyncio.run(listeners.all_refused(host, [spec.ports.health])):
+    if not (runs_here(spec) or asyncio.run(listeners.all_refused(host, [spec.ports.health]))):
         message = "A deployment of one host has no mesh, so only its own daemon can be asked."
         remedy = "Run this on that host, with the spec that trtd runs."
         raise refusal(Cause.HOST_ABSENT, message, remedy, host)
+
+
+def _require_stopped(spec: Spec) -> None:
+    """Raise unless the deployment must be stopped, given that all hosts refuse connections.
+
+    A firewall that rejects this machine looks the same. So the refusals count only on one of the
+    hosts, which must let one another through, and after a stop from this machine.
+    """
+    if runs_here(spec):  # it is starting, or the spec now names other ports
+        raise TrtdError(_NO_SOCKET)
+    is_host = network.own_hosts(spec) or folders.deployment_states(spec.path)
+    if not (is_host or os.path.exists(folders.stop_marker(spec.path))):
+        raise refusal(
+            Cause.NO_DAEMON,
+            "Every host refuses connections at trtd's ports. So the deployment is stopped, unless "
+            "a firewall rejects this machine.",
+            "To be sure, run `trtctl status` on one of the hosts.",
+            fold(spec.hosts),
+        )
 
 
 _NO_SOCKET = Finding(

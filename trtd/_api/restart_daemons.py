@@ -1,15 +1,13 @@
 """Restarts the daemons of a deployment from the installed code, one by one, under their ranks."""
 
-import time
 import uuid
 from collections.abc import Callable
 from typing import Literal, TypeVar
 
 import msgspec
 
-from trtd._api import waiting
 from trtd._api.daemons import Daemon
-from trtd._api.waiting import POLL_SECONDS, Deadline, Narrator
+from trtd._api.polling import Deadline, Narrator, pause, silent
 from trtd._causes import Cause
 from trtd._core.view import MemberView, ReplicaView
 from trtd._daemon import protocol
@@ -49,9 +47,7 @@ def in_turn(status: Status) -> list[MemberView]:
     )
 
 
-def restart_daemons(
-    daemon: Daemon, timeout: float | None, say: Narrator = waiting.silent
-) -> RestartReport:
+def restart_daemons(daemon: Daemon, timeout: float | None, say: Narrator = silent) -> RestartReport:
     """Restart each member's daemon, and stop at the first that fails."""
     if daemon.status.coordinator is None:
         message = f"No head answers, so the members are not known. {daemon.status.summary}"
@@ -150,7 +146,7 @@ class _Restart:
         if self._deadline.has_passed:
             seconds = self._deadline.seconds
             raise self._failure(f"Gave up after {seconds:g} s. This daemon's restart goes on.")
-        time.sleep(POLL_SECONDS)
+        pause()
 
     def _failure(
         self, message: str, remedy: str = "See `trtctl status`, and that host's log."
@@ -168,13 +164,10 @@ def _whole_status(daemon: Daemon, host: str | None) -> Status:
 
 def _require_supervisors(daemon: Daemon, hosts: list[str]) -> None:
     def lacks_one(host: str) -> bool:
-        try:
+        with protocol.unless_unknown():
             daemon.client.ask(protocol.GetDaemon(), DaemonState, host)
-        except TrtdError as error:
-            if not protocol.is_unknown_request(error.findings):
-                raise
-            return True
-        return False
+            return False
+        return True
 
     # A daemon passes on no request that it does not know, so the others cannot be asked then.
     asked = daemon.status.host or ""

@@ -3,12 +3,13 @@
 The daemons keep no record of how these end, so the command judges that from the status.
 """
 
-import time
+import contextlib
 from collections.abc import Callable
 
-from trtd._api import daemons, waiting
+from trtd._api import daemons, threads, waiting
 from trtd._api.daemons import Daemon
-from trtd._api.waiting import POLL_SECONDS, Deadline, Narrator, WaitResult
+from trtd._api.polling import Deadline, Narrator, pause, without_repeats
+from trtd._api.waiting import WaitResult
 from trtd._causes import Cause
 from trtd._core.replicas import rollout
 from trtd._daemon import protocol
@@ -26,9 +27,20 @@ def interruption(daemon: Daemon, drained: str | None = None) -> list[Finding]:
     status = daemon.status
     if not (status.wanted_replicas and status.leader):
         return []
-    if not daemon.client.ask(protocol.WouldInterrupt(drained), bool, status.leader):
-        return []
-    return [rollout.INTERRUPTS]
+    if status.ready_replicas == 1:
+        _survey_spares(daemon)
+    would_interrupt = daemon.coordinator.ask(protocol.WouldInterrupt(drained), bool)
+    return [rollout.INTERRUPTS] if would_interrupt else []
+
+
+def _survey_spares(daemon: Daemon) -> None:
+    """Have the spares look at themselves now, since one may have become unfit unnoticed."""
+
+    def survey(host: str) -> None:
+        with contextlib.suppress(TrtdError):
+            daemon.client.ask(protocol.GetInventory(), object, host)
+
+    threads.map_all(survey, [each.host for each in daemon.status.members if each.role == "spare"])
 
 
 def follow_restart(before: Status, timeout: float | None, say: Narrator) -> WaitResult:
@@ -64,11 +76,10 @@ def _follow(
     before: Status, has_ended: Callable[[Status], bool], timeout: float | None, say: Narrator
 ) -> WaitResult:
     deadline, silence = Deadline(timeout), Deadline(_SILENCE_SECONDS)
-    watch, said = waiting.RolloutWatch(), before.summary
+    watch, say = waiting.RolloutWatch(), without_repeats(say, before.summary)
     while True:
         status = daemons.statuses(before.spec)[0]
-        if status.summary != said:
-            say(said := status.summary)
+        say(status.summary)
         if status.leader and status.rollout is None and has_ended(status):
             return WaitResult([status], succeeded=True)
         if failure := _failed_launch(before, status) or watch.judge(status, deadline.elapsed):
@@ -79,7 +90,7 @@ def _follow(
             silence = Deadline(_SILENCE_SECONDS)
         elif silence.has_passed:
             raise TrtdError(*status.findings or [_GONE])
-        time.sleep(POLL_SECONDS)
+        pause()
 
 
 def _failed_launch(before: Status, status: Status) -> Finding | None:

@@ -8,10 +8,16 @@ from typing import TypeVar
 
 T = TypeVar("T")
 R = TypeVar("R")
+_AT_ONCE = 32
 
 
-def start_each(work: Callable[[T], R], items: Sequence[T], at_once: int) -> list["Future[R]"]:
-    """Do the work for each item, in their order and so many at once."""
+def map_all(work: Callable[[T], R], items: Sequence[T]) -> list[R]:
+    """Return the result of the work for each item, several of which are done at once."""
+    return [each.result() for each in start_each(work, items)]
+
+
+def start_each(work: Callable[[T], R], items: Sequence[T]) -> list["Future[R]"]:
+    """Begin the work for each item, in their order and several at once."""
     futures: list[Future[R]] = [Future() for _ in items]
     waiting: queue.SimpleQueue[tuple[T, Future[R]] | None] = queue.SimpleQueue()
     for each in zip(items, futures, strict=True):
@@ -24,11 +30,11 @@ def start_each(work: Callable[[T], R], items: Sequence[T], at_once: int) -> list
             except Exception as error:  # noqa: BLE001 - whoever asks for the result gets it
                 future.set_exception(error)
 
-    for _ in range(min(at_once, len(items))):
+    for _ in range(min(_AT_ONCE, len(items))):
         waiting.put(None)
         threading.Thread(target=run, daemon=True).start()
     return futures
 
 
 def start(work: Callable[[], R]) -> "Future[R]":
-    return start_each(lambda _: work(), [None], 1)[0]
+    return start_each(lambda _: work(), [None])[0]

@@ -3,47 +3,23 @@
 import collections
 import os
 import subprocess
-import time
-from collections.abc import Callable
 from dataclasses import dataclass
 
 from trtd._api import daemons
 from trtd._api.daemons import Deployment
+from trtd._api.polling import Deadline, Narrator, Warn, pause, silent, without_repeats
 from trtd._causes import Cause
 from trtd._daemon.protocol import Status
 from trtd._findings import Finding
 from trtd._slurm.job_client import ENDED, JobClient
 from trtd._spec.locate import is_name
 
-POLL_SECONDS = 0.1
 MAX_CRASHES = 2  # of the daemon, during a wait that fails fast
 MAX_FAILED_LAUNCHES = 3  # in a row, likewise
 STUCK_SECONDS = 10.0  # a rollout looks stuck for a moment while a replica is launched again
 _STARTUP_SECONDS = 3.0  # in which a new daemon removes the record of the last refusal
 _UNIT_POLL_SECONDS = 0.5
 _SYSTEMCTL_SECONDS = 10.0
-
-Narrator = Callable[[str], None]  # gets a sentence at each step
-
-
-def silent(_: str) -> None:
-    """Narrate nothing."""
-
-
-class Deadline:
-    """The end of a wait, counted from now. With None for `seconds`, it never comes."""
-
-    def __init__(self, seconds: float | None) -> None:
-        self.seconds = seconds
-        self._started = time.monotonic()
-
-    @property
-    def elapsed(self) -> float:
-        return time.monotonic() - self._started
-
-    @property
-    def has_passed(self) -> bool:
-        return self.seconds is not None and self.elapsed >= self.seconds
 
 
 @dataclass(frozen=True)
@@ -148,6 +124,7 @@ def wait(
     fail_fast: bool = False,
     one_launch: bool = False,
     say: Narrator = silent,
+    warn: Warn = silent,
 ) -> WaitResult:
     """Wait until the deployment `serves`, or with `for_daemon` until a daemon answers.
 
@@ -155,7 +132,8 @@ def wait(
     A refusal, or a job's end, always ends the wait. With `fail_fast`, so does a deployment that
     keeps failing. With `one_launch`, so does anything but a launch under way on a running daemon.
     """
-    deadline, said, spec = Deadline(timeout), "", daemons.resolved(spec)
+    deadline, say, spec = Deadline(timeout), without_repeats(say), daemons.resolved(spec)
+    warned: set[Finding] = set()
     watch, unit, next_unit_look = FailureWatch(), None, 0.0
     rollouts: dict[str, RolloutWatch] = collections.defaultdict(RolloutWatch)
     while True:
@@ -163,8 +141,7 @@ def wait(
             unit, next_unit_look = _unit_state(spec), deadline.elapsed + _UNIT_POLL_SECONDS
         found = daemons.statuses(spec, own_first=for_daemon or fail_fast)
         status = daemons.most_urgent(found)
-        if status.summary != said:
-            say(said := status.summary)
+        say(status.summary)
         running = [each for each in found if each.host]
         is_done = status.state == "serving" and all(
             serves(each, after=after, of_replica=of_replica, replicas=replicas)
@@ -173,6 +150,10 @@ def wait(
         )
         if is_done or (for_daemon and status.host):
             return WaitResult(found, succeeded=True)
+        reasons = (reason for each in running for reason in _lack_of_room(each, replicas))
+        if news := [reason for reason in reasons if reason not in warned]:
+            warned.update(news)
+            warn(news)
         for each in running if for_rollout or fail_fast else ():
             if failure := rollouts[each.spec].judge(each, deadline.elapsed):
                 return WaitResult(found, failure=failure)
@@ -187,7 +168,23 @@ def wait(
             not is_starting and _will_never_serve(spec, status, deadline)
         ):
             return WaitResult(found)
-        time.sleep(POLL_SECONDS)
+        pause()
+
+
+def _lack_of_room(status: Status, replicas: int | None) -> list[Finding]:
+    """Return why a wait goes on although every replica that has hosts serves. Else nothing."""
+    short = next((each for each in status.findings if each.cause == Cause.TOO_FEW_REPLICAS), None)
+    is_busy = status.rollout or any(e.state not in ("serving", "waiting") for e in status.replicas)
+    if short is None or is_busy or status.state != "serving" or serves(status, replicas=replicas):
+        return []
+    waiting = Finding(
+        cause=short.cause,
+        severity="warning",
+        message=f"{status.deployment}: {short.message} This waits until the others fit too.",
+        remedy=f"{short.remedy} To wait only for those that fit, give "
+        f"`--replicas {status.ready_replicas}`.",
+    )
+    return [waiting, *(each for each in status.findings if each.where)]
 
 
 def _too_late(status: Status, unit: UnitState | None, deadline: Deadline) -> Finding:

@@ -82,9 +82,10 @@ def check_command(
 def _summary(checked: "CheckResult", findings: Sequence[Finding]) -> str:
     warnings = sum(finding.severity == "warning" for finding in findings)
     scope = checked.read + (f", and {fold(checked.hosts)}" if checked.hosts else "")
-    return (
-        f"Checked {scope}: {count(len(errors(findings)), 'error')}, {count(warnings, 'warning')}."
-    )
+    counts = f"{count(len(errors(findings)), 'error')}, {count(warnings, 'warning')}"
+    if checked.unfit and not errors(findings):  # the others can serve, so these only warn
+        return f"Checked {scope}: {counts}. {fold(checked.unfit)} cannot take ranks."
+    return f"Checked {scope}: {counts}."
 
 
 def _budget_lines(budgets: Sequence["GpuBudget"]) -> list[str]:

@@ -98,4 +98,5 @@ def demo_model(folder: Path, tiny: bool, model: str | None, ranks: int) -> None:
     click.echo(
         setup.spec_text(setup.model_settings(repository, installed), installed.env), nl=False
     )
-    output.say('Put a line such as hosts = "gpu[01-03]" at the top of the spec.', err=True)
+    advice = 'Put a line such as hosts = "gpu[01-03]" at the top, unless the spec is for Slurm.'
+    output.say(advice, err=True)

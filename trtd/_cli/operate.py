@@ -2,14 +2,14 @@
 
 import sys
 from collections.abc import Iterable
-from functools import partial
 
 import click
 import msgspec
 
-from trtd._api import daemons, maintenance, operate
+from trtd._api import daemons, host_state, maintenance
+from trtd._api import restart as restarting
+from trtd._api import stop as stopping
 from trtd._api.reload import ReloadReport
-from trtd._api.stop import stop as stop_deployment
 from trtd._api.waiting import WaitResult
 from trtd._cli import options, output, reload
 from trtd._daemon.protocol import Status
@@ -20,7 +20,6 @@ from trtd._spec.hostlist import fold
 from trtd._words import local_time
 
 _no_wait = click.option("--no-wait", is_flag=True, help="Return once the daemon has the request.")
-_warn = partial(output.print_findings, err=True)
 
 
 @click.command()
@@ -42,12 +41,12 @@ def restart(
     """
     daemon, say = daemons.connect(spec), output.narrator(as_json)
     warnings: list[Finding] = []  # for the JSON
-    warn = warnings.extend if as_json else _warn
-    result = operate.restart(daemon, timeout, force=force, wait=not no_wait, say=say, warn=warn)
+    warn = warnings.extend if as_json else output.warn
+    result = restarting.restart(daemon, timeout, force=force, wait=not no_wait, say=say, warn=warn)
     match result:
-        case operate.Begun.RESTART:
+        case restarting.Begun.RESTART:
             _report(daemon, "The restart has begun.", as_json)
-        case operate.Begun.RELOAD:
+        case restarting.Begun.RELOAD:
             _report(daemon, "The model's files have changed, so a reload has begun.", as_json)
         case ReloadReport() if as_json:
             _print_status(daemon.client.await_daemon(), result.findings)
@@ -58,8 +57,8 @@ def restart(
         case WaitResult(succeeded=False):
             if result.timed_out:
                 output.say(f"Gave up after {timeout:g} s.", err=True)
-            _warn([*filter(None, [result.failure]), *errors(result.statuses[0].findings)])
-    sys.exit(0 if isinstance(result, operate.Begun) or result.succeeded else 1)
+            output.warn([*filter(None, [result.failure]), *errors(result.statuses[0].findings)])
+    sys.exit(0 if isinstance(result, restarting.Begun) or result.succeeded else 1)
 
 
 @click.command()
@@ -72,7 +71,7 @@ def retry(spec: daemons.Deployment, as_json: bool) -> None:
     """
     daemon = daemons.connect(spec)
     resubmits = isinstance(spec, JobClient) and service.retry_successor(spec)
-    if replicas := operate.retry(daemon):
+    if replicas := restarting.retry(daemon):
         whose = (
             f" of {output.numbered('replica', replicas)}" if daemon.status.wanted_replicas else ""
         )
@@ -104,8 +103,8 @@ def drain(
     requests finish first. It returns once HOST has no ranks, while a model may still load on the
     others: `trtctl wait` waits for that.
     """
-    found = maintenance.listings(host, spec, _warn)
-    maintenance.drain(found, timeout, force=force, wait=not no_wait, warn=_warn)
+    found = maintenance.listings(host, spec, output.warn)
+    maintenance.drain(found, timeout, force=force, wait=not no_wait, warn=output.warn)
     done = "is drained: it has no ranks, and gets none until it is resumed."
     _report_on_host(found, "is being drained." if no_wait else done, as_json)
 
@@ -119,9 +118,9 @@ def resume(host: str, spec: daemons.Deployment, as_json: bool) -> None:
 
     Without SPEC it covers every deployment here that lists HOST.
     """
-    found = maintenance.listings(host, spec, _warn)
+    found = maintenance.listings(host, spec, output.warn)
     for each in found:
-        _warn(operate.resume(each.daemon, each.host))
+        output.warn(host_state.resume(each.daemon, each.host))
     _report_on_host(found, "may take ranks again.", as_json)
 
 
@@ -136,7 +135,7 @@ def quarantine() -> None:
 def list_gpus(spec: daemons.Deployment, as_json: bool) -> None:
     """Show the GPUs in quarantine, on all hosts."""
     status = daemons.connect(spec).status
-    gpus = operate.quarantined(status)
+    gpus = host_state.quarantined(status)
     absent = [member.host for member in status.members if not member.answers]
     if as_json:
         output.print_json({"quarantine": _gpu_fields(gpus), "absent": absent})
@@ -160,9 +159,9 @@ def clear(
     """Put repaired GPUs back in use. A model that serves stays where it is."""
     daemon = daemons.connect(spec)
     host = None if host is None else daemon.host_named(host)
-    chosen = operate.choose_quarantined(daemon, host, gpu, every=every)
+    chosen = host_state.choose_quarantined(daemon, host, gpu, every=every)
     for where, each in chosen:
-        _warn(operate.clear_quarantine(daemon, where, each))
+        output.warn(host_state.clear_quarantine(daemon, where, each))
     if as_json:
         output.print_json({"cleared": _gpu_fields(chosen)})
         return
@@ -187,11 +186,11 @@ def stop(spec: daemons.Deployment, no_wait: bool, timeout: float | None, as_json
     if spec is None:
         raise click.UsageError("Say what to stop, with SPEC or --job.")
     if isinstance(spec, JobClient):
-        result = operate.stop_job(spec, timeout, wait=not no_wait, say=say)
+        result = stopping.stop_job(spec, timeout, wait=not no_wait, say=say)
     else:
-        result = stop_deployment(spec, timeout, wait=not no_wait, say=say)
+        result = stopping.stop(spec, timeout, wait=not no_wait, say=say)
         if not (as_json or result.succeeded):
-            _warn(result.statuses[0].findings)
+            output.warn(result.statuses[0].findings)
     if as_json:
         output.print_json(result.statuses[0])
     elif result.timed_out:
@@ -221,5 +220,5 @@ def _report_on_host(found: list[maintenance.Listing], predicate: str, as_json: b
         output.print_lines([f"{each.name}: {each.host} {predicate}" for each in found])
 
 
-def _gpu_fields(gpus: operate.QuarantinedGpus) -> list[dict[str, object]]:
+def _gpu_fields(gpus: host_state.QuarantinedGpus) -> list[dict[str, object]]:
     return [{"host": host, **msgspec.structs.asdict(gpu)} for host, gpu in gpus]

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 import click
 import msgspec
 
-from trtd._api.waiting import Narrator, silent
+from trtd._api.polling import Narrator, silent
 from trtd._findings import Finding
 from trtd._words import one_line, spans
 
@@ -34,6 +34,10 @@ def narrator(as_json: bool) -> Narrator:
 def print_findings(findings: Iterable[Finding], *, err: bool = False) -> None:
     for line in finding_lines(findings):
         click.echo(line, err=err)
+
+
+def warn(findings: Iterable[Finding]) -> None:
+    print_findings(findings, err=True)
 
 
 def finding_lines(findings: Iterable[Finding]) -> list[str]:

@@ -78,6 +78,7 @@ def wait(
         for_daemon=daemon,
         fail_fast=fail_fast,
         say=say,
+        warn=output.warn,
     )
     found = result.statuses
     if result.failure:

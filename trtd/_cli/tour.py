@@ -14,6 +14,7 @@ from trtd._api import daemons, waiting
 from trtd._api.haproxy import ProxySettings
 from trtd._api.incidents import fetch_one
 from trtd._api.plan import preview
+from trtd._api.polling import POLL_SECONDS
 from trtd._api.proxy_config import proxy_config
 from trtd._api.reload import ReloadFollower
 from trtd._causes import Cause
@@ -204,7 +205,7 @@ def _until_serving(
             )
         if seen.coordinator and not waiting.serves(seen) and seen.summary != said:
             output.say(said := seen.summary)
-        interruption.sleep(waiting.POLL_SECONDS / 2)
+        interruption.sleep(POLL_SECONDS / 2)
 
 
 def _stream(serving: Status, prompt: str, interruption: Interruption) -> str:

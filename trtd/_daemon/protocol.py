@@ -4,7 +4,8 @@ Its version changes in the same two steps as the mesh's. A new request needs non
 release refuses it, and `is_unknown_request` tells the asker so.
 """
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 from typing import Literal, TypeVar
 
 import msgspec
@@ -375,6 +376,16 @@ class Answer(msgspec.Struct, frozen=True, kw_only=True):
 def is_unknown_request(findings: Sequence[Finding]) -> bool:
     """Whether a refusal is that of an earlier release, which lacks the request."""
     return findings[0].cause == Cause.CONTROL_VERSION_MISMATCH
+
+
+@contextlib.contextmanager
+def unless_unknown() -> Iterator[None]:
+    """Leave the block quietly if a daemon of an earlier release lacks one of its requests."""
+    try:
+        yield
+    except TrtdError as error:
+        if not is_unknown_request(error.findings):
+            raise
 
 
 def question(

@@ -179,7 +179,7 @@ class Reloader:
         while (decided := node.reload_decision(shell.node, ticket)) is None:
             self._changed.clear()
             await self._changed.wait()
-        if decided.result != "refused":  # the findings of a refusal are logged with its record
+        if decided.result != "refused" or decided.downloads:  # else they go with its record
             for finding in decided.findings:
                 log.finding(finding)
         if decided.result == "switching":

@@ -12,6 +12,7 @@ from trtd._daemon.shell import Shell
 from trtd._findings import Finding, TrtdError
 from trtd._host import listeners
 from trtd._planning.planner import merge
+from trtd._runtime import keeper_lease
 
 _PEER_SECONDS = 3.0
 _LOOK_INTERVAL = 0.25
@@ -31,6 +32,8 @@ class Stopper:
         self._running: asyncio.Task[None] | None = None
         self._has_told_all = False
         self._stopping: set[str] = set()
+        self._also_asked: set[str] = set()  # hosts that wait for the others' end, like this one
+        self._behind_firewall: set[str] = set()  # hosts whose health port refuses while they run
         self._failures: dict[str, Finding] = {}
         self._fetched = asyncio.Event()
 
@@ -81,10 +84,12 @@ class Stopper:
             if await self._has_no_member(host):
                 self._stopping.remove(host)
                 return
+            if await listeners.all_refused(host, [self._shell.spec.ports.health]):
+                self._behind_firewall.add(host)
             order = protocol.StopMember()
             answer = await patience.ask(self._shell, host, order, _PEER_SECONDS, asker=asker)
-            if protocol.body_of(answer, bool):  # or two stops at once would wait for each other
-                self._stopping.remove(host)
+            if protocol.body_of(answer, bool):
+                self._also_asked.add(host)
         except OSError:
             if await self._has_no_member(host):
                 self._stopping.remove(host)
@@ -98,16 +103,27 @@ class Stopper:
     async def _await_end(self, host: str) -> None:
         shell, timeouts = self._shell, self._shell.spec.timeouts
         deadline = shell.now() + timeouts.drain_delay + timeouts.stop + _MARGIN
-        while not (shell.outcome.done() if host == shell.host else await self._has_ended(host)):
-            if shell.now() >= deadline:
-                self._fail(host, Cause.SHUTDOWN_TIMEOUT, "This host was told, but has not ended.")
-                return
+        seen_at = shell.now()
+        while not await self._has_ended(host):
+            if host == shell.host or not await listeners.all_refused(host, [shell.spec.ports.mesh]):
+                if (seen_at := shell.now()) >= deadline:
+                    message = "This host was told, but has not ended."
+                    self._fail(host, Cause.SHUTDOWN_TIMEOUT, message)
+                    return
+            elif shell.now() - seen_at >= keeper_lease.length(timeouts.host):
+                break  # with no daemon for this long, the keeper has ended the ranks
             await asyncio.sleep(_LOOK_INTERVAL)
         self._stopping.remove(host)
 
     async def _has_ended(self, host: str) -> bool:
-        # A firewall may hide the health port from this host, but not the mesh.
-        return await listeners.all_refused(host, [self._shell.spec.ports.mesh])
+        """Whether that is certain. A closed mesh port may only mean that the daemon restarts."""
+        if host == self._shell.host:
+            return self._shell.outcome.done()
+        if host in self._also_asked:  # its daemon waits for this one, so only its ranks can end
+            with contextlib.suppress(OSError, TrtdError):
+                answer = await self._shell.ask(host, protocol.HasRanks(), _PEER_SECONDS)
+                return not protocol.body_of(answer, bool)
+        return host not in self._behind_firewall and await self._has_no_member(host)
 
     async def _has_no_member(self, host: str) -> bool:
         """Whether not even a supervisor runs there, which has the health port between daemons."""

@@ -127,8 +127,19 @@ def exit_folder(spec_path: Path, host: str | None) -> Path:
     return folder / host if host and job.is_record(spec_path) else folder
 
 
+def deployment_states(spec_path: Path | None) -> list[Path]:
+    """Return the state folders that exist in the usual places, of that deployment or of all."""
+    pattern = "*" if spec_path is None else glob.escape(deployment_key(spec_path))
+    return [folder for root in state_roots() for folder in matches(root, pattern)]
+
+
 def state_roots() -> tuple[Path, Path]:
     return _SYSTEM_STATE, _state_home() / "trtd"
+
+
+def stop_marker(spec_path: Path) -> Path:
+    """Return the file that says that this user has stopped the deployment over the mesh."""
+    return _state_home() / "trtd-stops" / deployment_key(spec_path)
 
 
 def jobs_root() -> Path:

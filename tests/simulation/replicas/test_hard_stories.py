@@ -205,3 +205,20 @@ def test_a_reload_foresees_an_interruption_by_the_new_size_and_count(hosts, repl
     warnings = {each.cause for each in world.reload("second", replicas=1).findings}
     assert last_reload(world).result == "switched"
     assert (world.least_ready, "rollout-interrupts" in warnings) == (least, least == 0)
+
+
+def test_the_only_replica_runs_on_if_the_spare_is_lost_during_a_change_that_gave_no_warning():
+    world = serving(2, 1, ranks=1)
+    for change in (world.restart, lambda: world.reload("second")):
+        change()
+        world.until(lambda: len(world.status().replicas) == 2)
+        world.cut_power("h2")
+        world.run(120)
+        assert (world.least_ready, "rollout-held" in causes(world)) == (1, True)
+        assert world.would_interrupt()
+        change()
+        world.settle()
+        assert world.least_ready == 0
+        world.start("h2")
+        world.run(90)
+        world.watch()

@@ -96,6 +96,7 @@ def goal_of(head: Head, phase: Leading, config: Config, now: float) -> Goal:
         revisions=frozenset(each.revision for each in inventories if each.revision),
         restarted_after=membership.restarted_after,
         before_trial=phase.before_trial,
+        had_room_for=phase.had_room_for,
     )
 
 
@@ -225,6 +226,8 @@ def _taking(head: Head, phase: Leading, step: Step, config: Config, now: float) 
         copy = _new_copy(head, phase, step.start, step.retire, config, now)
         ordered = {**phase.ordered, copy.id: (copy, now)}
         phase = replace(phase, ordered=ordered, made=phase.made + 1)
+        if step.start.is_planned and not step.retire:
+            phase = replace(phase, had_room_for=goal_of(head, phase, config, now).change)
     return phase
 
 

@@ -107,6 +107,7 @@ class Leading:
     unfit: Mapping[str, float] = field(default_factory=dict)  # when a host last could not launch
     busy_at: float = 0.0  # when a trial last got on
     before_trial: frozenset[int] | None = None  # the replicas. None if it began to lead in a trial
+    had_room_for: str | None = None  # the last change for which a second copy was started
 
 
 @dataclass(frozen=True)

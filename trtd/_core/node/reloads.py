@@ -55,7 +55,8 @@ def _decide(turn: Transition, event: events.ChecksEnded) -> None:
             at=turn.now + turn.config.epoch,
             findings=decided.findings,
         )
-        _record(turn, record)
+        if not decided.downloads:  # the reload has not ended: its command asks again
+            _record(turn, record)
     elif isinstance(checks, ReloadChecks):
         copy = first_copy.of_gang(turn.node.head) if adds_replicas else None
         key = targets.key(decided.target)

@@ -6,9 +6,10 @@ from typing import Literal
 
 import msgspec
 
+from trtd._causes import Cause
 from trtd._core.messages import Adopt, ClusterIdentity
 from trtd._core.targets import LaunchConfig, Target
-from trtd._findings import Finding
+from trtd._findings import Finding, errors
 from trtd._planning.inventory import Inventory
 
 
@@ -96,3 +97,9 @@ class Decision(msgspec.Struct, frozen=True, kw_only=True):
     result: Literal["refused", "unchanged", "applied", "switching"]
     findings: tuple[Finding, ...] = ()
     target: Target | None = msgspec.field(default=None, name="pin")  # to go on with
+
+    @property
+    def downloads(self) -> tuple[Finding, ...]:
+        """The hosts' downloads, if a refusal has no other reason. The command then asks again."""
+        reasons = errors(self.findings) if self.result == "refused" else ()
+        return reasons if all(each.cause == Cause.MODEL_DOWNLOADING for each in reasons) else ()

@@ -25,6 +25,11 @@ INTERRUPTS = Finding(
     "load with no service.",
     remedy="For changes that fail no request, add a replica, or free GPUs for one more copy.",
 )
+_ROOM_LOST = Finding(
+    cause=Cause.ROLLOUT_HELD,
+    message="The second copy no longer fits, so the only replica that serves was left running.",
+    remedy="Repair the spare. Or repeat the command, which then costs one load with no service.",
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,6 +41,12 @@ class Goal:
     revisions: frozenset[str] = frozenset()  # of those files
     restarted_after: int = 0  # copies from before this generation are to be replaced
     before_trial: frozenset[int] | None = None  # the replicas that there were, if that is known
+    had_room_for: str | None = None  # the last `change` for which a second copy was started
+
+    @property
+    def change(self) -> str:
+        """An id that is new with each reload, rollback and restart."""
+        return f"{self.target.trial_id if self.target else ''}/{self.restarted_after}"
 
     @property
     def is_on_trial(self) -> bool:
@@ -274,6 +285,9 @@ class _Rollout:
         down = [other for other in others if other.stage < Stage.IN_ROTATION]
         if each.drained:  # it has to go, so it waits only for those that are about to serve
             return not any(other.is_about_to_serve for other in down)
+        if not others and self._goal.had_room_for == self._goal.change:
+            self.no_room = (_ROOM_LOST,)  # its command has given no warning of an outage
+            return False
         self.held_by = tuple(sorted(other.copy.replica for other in down))
         # A replica that has no copy here may have one beyond a partition, and be going down too.
         if len(self._replicas) < self._goal.replicas and not self._pool.is_whole:
