@@ -12,7 +12,7 @@ help:
 	@echo 'make test-dashboard [VLLM=PROGRAM]  run every panel on a cluster; needs prometheus'
 	@echo 'make quick     run the tests that need no server and no download'
 	@echo 'make lint      check style and types'
-	@echo 'make bench     time explain, gathering and recovery against their targets; needs root'
+	@echo 'make bench     measure trtd beside a tuned mpirun, against its targets; needs root'
 	@echo 'make simulate  run the state machines under many more seeds, and on 256 hosts'
 	@echo 'make soak      put real hosts through 200 faults and ten minutes of load; needs root'
 	@echo 'make clean     remove the virtual environment and what the tools wrote here'
@@ -51,8 +51,8 @@ lint: dev-tools
 
 bench: host-tools
 	@$(RUN) tests.hosts.prepare
-	@status=0; for name in explain gather versus; do \
-		(set -x; $(RUN) benchmarks.$$name) || status=$$?; done; exit $$status
+	@scripts/install-system bindfs
+	$(RUN) benchmarks $(BENCH)
 
 simulate: dev-tools
 	$(RUN) tests.simulation --seeds 2000

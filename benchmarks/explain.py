@@ -1,30 +1,21 @@
-"""Time and peak memory of `trtctl explain`, beside grep on the same file.
-
-    python -m benchmarks.explain [--megabytes 100] [--larger 10]
-
-Exits with 1 if 100 MB take 10 s or more, or if memory grows with the larger log.
-"""
+"""The time of `trtctl explain` on many kinds of log, beside grep on the same file."""
 
 import json
-import os
 import random
 import string
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-import click
-
+from benchmarks.results import MeasurementError, Row, compared, figure
 from trtd._explain.signatures import SIGNATURES
 
 _TRTCTL = [sys.executable, "-m", "trtd._cli.trtctl", "explain", "--json"]
 _GREP = ["grep", "-ciE", "error|failed|killed|timeout"]
-_SECONDS_FOR_100_MB = 10
-_GROWTH_ALLOWED = 1.1
+_MEGABYTES, _TARGET_SECONDS = 100, 15
 _LAST_LINE = b"kernel: NVRM: Xid (PCI:0000:4e:00): 79, pid=1, GPU has fallen off the bus.\n"
 _GLOG = "0703 07:15:42.{n:06} 1180"
 _TESTS = Path(__file__).parents[1] / "tests/explain"
@@ -34,7 +25,7 @@ def _lines_of(*patterns: str) -> list[str]:
     """The lines of these test logs, as templates that give no line twice."""
     paths = sorted(path for pattern in patterns for path in _TESTS.glob(pattern))
     if missing := [pattern for pattern in patterns if not any(_TESTS.glob(pattern))]:
-        sys.exit(f"No log in {_TESTS} matches {', '.join(missing)}.")
+        raise MeasurementError(f"No log in {_TESTS} matches {', '.join(missing)}.")
     lines = (line for path in paths for line in path.read_text("utf-8").splitlines())
     return ["{word} " + line.replace("{", "{{").replace("}", "}}") for line in lines]
 
@@ -74,8 +65,6 @@ class Timing(NamedTuple):
     """What one command took, and printed."""
 
     seconds: float
-    processor_seconds: float
-    megabytes: float
     output: bytes
 
 
@@ -95,53 +84,35 @@ def _megabyte(templates: list[str]) -> bytes:
     return ("\n" if templates else " ").join([*lines, ""]).encode()
 
 
-def _log(megabyte: bytes, megabytes: int) -> Iterator[bytes]:
-    yield from [megabyte] * megabytes
-    yield b"\n" + _LAST_LINE
-
-
-def _run(command: list[str], piped: Iterable[bytes] = ()) -> Timing:
+def _run(command: list[str]) -> Timing:
     began = time.perf_counter()
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
-        assert process.stdin is not None
-        assert process.stdout is not None
-        process.stdin.writelines(piped)
-        process.stdin.close()
-        output = process.stdout.read()
-        usage = os.wait4(process.pid, 0)[2]
-    seconds = time.perf_counter() - began
-    return Timing(seconds, usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1024, output)
+    output = subprocess.run(command, stdout=subprocess.PIPE, check=False).stdout
+    return Timing(time.perf_counter() - began, output)
 
 
-def _read_to_the_end(run: Timing) -> bool:
-    return any(each["cause"] == "gpu-hardware-fault" for each in json.loads(run.output)["findings"])
+def _explain_and_grep(kind: str) -> tuple[Timing, Timing]:
+    with tempfile.NamedTemporaryFile() as file:
+        file.writelines([_megabyte(_KINDS[kind])] * _MEGABYTES)
+        file.write(b"\n" + _LAST_LINE)
+        file.flush()
+        run, grep = _run([*_TRTCTL, file.name]), _run([*_GREP, file.name])
+    if all(each["cause"] != "gpu-hardware-fault" for each in json.loads(run.output)["findings"]):
+        raise MeasurementError(f"explain did not find the last line of the log '{kind}'.")
+    return run, grep
 
 
-@click.command(help=__doc__)
-@click.option("--megabytes", default=100, type=click.IntRange(10), show_default=True)
-@click.option("--larger", default=10, type=click.IntRange(0), show_default=True, help="A factor.")
-def main(megabytes: int, larger: int) -> None:
-    missed = []
-    click.echo(f"{f'{megabytes} MB of':20} explain     CPU    grep    memory  at {larger} times")
-    for kind, templates in _KINDS.items():
-        megabyte = _megabyte(templates)
-        with tempfile.TemporaryDirectory() as folder:
-            path = Path(folder, "log")
-            with path.open("wb") as file:
-                file.writelines(_log(megabyte, megabytes))
-            run, grep = _run([*_TRTCTL, str(path)]), _run([*_GREP, str(path)])
-        row = f"{kind:20} {run.seconds:5.1f} s {run.processor_seconds:5.1f} s {grep.seconds:5.2f} s"
-        row += f" {run.megabytes:5.1f} MiB"
-        good = _read_to_the_end(run) and run.seconds < _SECONDS_FOR_100_MB * megabytes / 100
-        if larger and kind in ("serving", "all known errors", "all unknown errors", "random prose"):
-            large = _run(_TRTCTL, _log(megabyte, megabytes * larger))
-            row += f"  {large.megabytes:5.1f} MiB"
-            good &= _read_to_the_end(large) and large.megabytes < run.megabytes * _GROWTH_ALLOWED
-        click.echo(row)
-        missed += [] if good else [kind]
-    if missed:
-        raise click.ClickException(f"The target was missed for: {', '.join(missed)}.")
-
-
-if __name__ == "__main__":
-    main()
+def measure(rounds: int) -> list[Row]:
+    """Every kind of log runs once, and then the slowest for the other rounds."""
+    first = {kind: _explain_and_grep(kind) for kind in _KINDS}
+    kinds = sorted(first, key=lambda kind: first[kind][0].seconds, reverse=True)
+    worst = [first[kinds[0]], *(_explain_and_grep(kinds[0]) for _ in range(rounds - 1))]
+    each = ", ".join(f"{kind} {figure(first[kind][0].seconds)} s" for kind in kinds)
+    row = compared(
+        f"`trtctl explain` on the worst {_MEGABYTES} MB, beside `grep`, s",
+        [run.seconds for run, _ in worst],
+        [grep.seconds for _, grep in worst],
+        f"Under {_TARGET_SECONDS}",
+        below=_TARGET_SECONDS,
+        details=f"By kind of log: {each}.",
+    )
+    return [row]

@@ -5,20 +5,25 @@ import ctypes
 import http.client
 import json
 import os
-import sys
+import random
 import time
-from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterator, Sequence
+from typing import TypeVar
 
 import psutil
 
+from benchmarks.results import MeasurementError
 from tests.hosts.cluster import Cluster
 from tests.hosts.host import Host
+from trtd._core.config import PROBE_INTERVAL
 
-_CLONE_NEWNET = 0x40000000
-_TIMEOUT = 30
-_CLIENTS = 8  # as many as the model has places in a batch
-_TOKENS = 32
+T = TypeVar("T")
+
+TOKENS = 32  # of a whole answer
+CLONE_NEWNS, _CLONE_NEWNET = 0x20000, 0x40000000
+_TIMEOUT = 60
+_GENERATE = "/v2/models/ensemble/generate"
+_PROMPT = {"text_input": "Once upon a time", "end_id": -1}
 
 
 @contextlib.contextmanager
@@ -37,14 +42,28 @@ def as_client(cluster: Cluster) -> Iterator[None]:
             enter(own.fileno())
 
 
-def until(condition: Callable[[], object], interval: float = 0.01) -> float:
+def until(condition: Callable[[], object], what: str, interval: float = 0.01) -> float:
     """Wait for the condition, and return the time at which it came true."""
     deadline = time.monotonic() + _TIMEOUT
     while not condition():
         if time.monotonic() > deadline:
-            sys.exit(f"The benchmark has waited {_TIMEOUT} s for nothing.")
+            raise MeasurementError(f"Waited {_TIMEOUT} s for {what}.")
         time.sleep(interval)
     return time.monotonic()
+
+
+def alternating(turns: Sequence[T], rounds: int) -> Iterator[T]:
+    """Yield each turn once a round. The order changes, so that none gains by going first."""
+    for number in range(rounds):
+        yield from reversed(turns) if number % 2 else turns
+
+
+def at_any_phase(harm: Callable[[], None]) -> float:
+    """Do the harm at a random point of the probe's cycle, and return the time."""
+    time.sleep(random.uniform(0, PROBE_INTERVAL))
+    now = time.monotonic()
+    harm()
+    return now
 
 
 def request(host: Host, port: int, path: str, body: object = None) -> str | None:
@@ -59,28 +78,32 @@ def request(host: Host, port: int, path: str, body: object = None) -> str | None
 
 
 def generate(head: Host, tokens: int = 1) -> str | None:
-    body = {"text_input": "Once upon a time", "max_tokens": tokens, "end_id": -1}
-    return request(head, 8000, "/v2/models/ensemble/generate", body)
+    answer = request(head, 8000, _GENERATE, _PROMPT | {"max_tokens": tokens})
+    return answer and json.loads(answer)["text_output"]
+
+
+def stream(head: Host) -> str | None:
+    """Return the text of a streamed answer, or None if it is refused or cut off."""
+    body = _PROMPT | {"max_tokens": TOKENS, "stream": True}
+    lines = (request(head, 8000, f"{_GENERATE}_stream", body) or "").splitlines()
+    events = [json.loads(line.removeprefix("data:")) for line in lines if line]
+    if not events or any("error" in event for event in events):
+        return None
+    return "".join(event["text_output"] for event in events)
+
+
+def check(answer: str | None, expected: str | None) -> None:
+    if not expected or answer != expected:
+        raise MeasurementError(f"The answer was {answer!r}, and {expected!r} before.")
 
 
 def first_token(head: Host) -> float:
-    return until(lambda: generate(head))
+    return until(lambda: generate(head), f"a token from {head.name}")
 
 
-def tokens_a_second(head: Host, seconds: float) -> float:
-    expected, started = generate(head, _TOKENS), time.monotonic()
-
-    def ask(_: int) -> int:
-        answers = 0
-        while time.monotonic() - started < seconds:
-            if not expected or generate(head, _TOKENS) != expected:
-                sys.exit("A request under load has failed.")
-            answers += 1
-        return answers
-
-    with ThreadPoolExecutor(_CLIENTS) as pool:
-        answers = sum(pool.map(ask, range(_CLIENTS)))
-    return answers * _TOKENS / (time.monotonic() - started)
+def next_token(head: Host, old_rank_0: psutil.Process) -> float:
+    until(lambda: not is_alive(old_rank_0), "rank 0 to end")  # a request to it would hang
+    return first_token(head)
 
 
 def processes(host: Host, name: str) -> list[psutil.Process]:
