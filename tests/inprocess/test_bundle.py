@@ -110,3 +110,22 @@ def test_with_no_daemon_a_bundle_has_what_is_on_this_machine(deploy):
     files = unpacked(output)
     assert f"{head}: logs/g1/rank0.log: " in files["README.txt"]
     assert_no_secret(deployment, files)
+
+
+def test_secrets_that_have_been_changed_stay_hidden_and_links_are_not_followed(deploy):
+    deployment = with_secrets(deploy, ranks=1).start()
+    deployment.serving()
+    deployment.ranks.output = "Loading\n"
+    (deployment.folder / "secrets.env").write_text("HF_TOKEN=another-token\n")
+    deployment.write_spec(env_file="secrets.env", env={"STORE_KEY": "another-key"})
+    deployment.trtctl("reload")
+    (deployment.folder / "private").write_text("from-the-link\n")
+    state = deployment.state_folder(deployment.hosts[0])
+    for name in ("other.log", "logs/g2/rank0.old"):
+        (state / name).symlink_to(deployment.folder / "private")
+
+    deployment.trtctl("bundle", "--output", output := deployment.folder / "b.tar.gz")
+    files = unpacked(output)
+    assert "I was given [redacted]" in files[f"hosts/{deployment.hosts[0]}/logs/g1/rank0.log"]
+    assert_no_secret(deployment, files)
+    assert "from-the-" not in deployment.trtctl("logs", "--generation", 1)

@@ -38,7 +38,7 @@ class Rig:
         repository = repositories.engine_repository(folder, tp=1)
         (folder / "test.toml").write_text(
             f'model_repository = "{repository}"\nhosts = ["{HOST}"]\nport_base = {port_base}\n'
-            f'declared_gpus = ["launch{port_base}"]\n'
+            f'declared_gpus = ["launch{port_base}"]\nenv.STORE_KEY = "key-in-the-spec"\n'
         )
         spec = read_spec(folder / "test.toml")
         snapshot = snapshots.read(spec)

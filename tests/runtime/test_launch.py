@@ -90,11 +90,11 @@ async def test_a_death_is_told_though_the_wrapper_is_frozen(rig):
 async def test_a_fatal_line_is_a_fault_that_shows_no_secret(rig):
     await rig.start()
     rig.launch.perform(actions.Loaded())
-    rig.log_fatal(f"the hub refused {SECRET}")
+    rig.log_fatal(f"the hub refused {SECRET} and key-in-the-spec")
     fault = await rig.event(events.Faulted)
     assert (fault.finding.cause, fault.rank, fault.weight) == ("executor-crashed", 0, Weight.CRASH)
     assert "the hub refused" in fault.finding.message
-    assert SECRET not in repr(fault)
+    assert (SECRET in repr(fault), "key-in-the-spec" in repr(fault)) == (False, False)
 
 
 @released

@@ -1,4 +1,6 @@
+import json
 import re
+import urllib.parse
 
 import pytest
 from hypothesis import given
@@ -127,3 +129,9 @@ def test_any_value_survives_double_quotes(tmp_path, value):
 def test_no_message_holds_text_of_the_file(tmp_path, text):
     findings = refusals(read_env_file, write(tmp_path / "env", f"{text}\nhush"))
     assert "hush" not in words(findings)
+
+
+def test_a_secret_is_hidden_also_where_a_program_has_escaped_it():
+    value = "hu\"sh\\h'/ush"
+    shown = redact(f"{json.dumps(value)} {value!r} {urllib.parse.quote_plus(value)}", {"A": value})
+    assert shown == "\"[redacted]\" '[redacted]' [redacted]"

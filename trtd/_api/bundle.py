@@ -182,7 +182,7 @@ class _Collector:
     def _add_journal(self) -> None:
         """Add this host's journal of the unit, which has what systemd and the supervisor say."""
         path = self._source.path
-        if not is_for_a_unit(path):
+        if not (is_for_a_unit(path) and self._is_on_a_host()):
             return
         units = [f"--unit={unit}@{path.stem}.service" for unit in ("trtd", "trtd-container")]
         command = [
@@ -201,12 +201,19 @@ class _Collector:
         text = done.stdout.decode(errors="replace")
         self._archive.add("journal.log", redaction.scrub(text, self._secrets))
 
+    def _is_on_a_host(self) -> bool:
+        spec = self._source.spec
+        return spec is None or remote.is_a_host(spec)
+
     def _add_checks(self) -> None:
         spec, seen = self._source.spec, dict(self._inventories)
         if spec and seen:
             constraints = PlacementConstraints(spec.head, spec.ranks_per_host)
             seen = {host: seen[host] for host in spec.hosts if host in seen}
-            findings = check_hosts(spec, seen, offline=(), constraints=constraints).findings
+            members = self._source.status.members if self._source.status else ()
+            drained = [each.host for each in members if each.role == "drained"]
+            checked = check_hosts(spec, seen, offline=(), constraints=constraints, drained=drained)
+            findings = checked.findings
             hosts = tuple(seen)
         else:
             result = check.check(str(self._source.path), offline=False, deep=False, host=None)

@@ -62,6 +62,11 @@ def has_no_member(spec: Spec, host: str) -> bool:
     return asyncio.run(listeners.all_refused(host, [spec.ports.mesh, spec.ports.health]))
 
 
+def is_a_host(spec: Spec) -> bool:
+    """Whether this machine is in the host list, or has run a member under another name."""
+    return bool(network.own_hosts(spec) or folders.deployment_states(spec.path))
+
+
 def runs_here(spec: Spec) -> bool:
     return any(locks.is_held(member_prefix(spec.path, host)) for host in spec.hosts)
 
@@ -89,8 +94,7 @@ def _require_stopped(spec: Spec) -> None:
     """
     if runs_here(spec):  # it is starting, or the spec now names other ports
         raise TrtdError(_NO_SOCKET)
-    is_host = network.own_hosts(spec) or folders.deployment_states(spec.path)
-    if not (is_host or os.path.exists(folders.stop_marker(spec.path))):
+    if not (is_a_host(spec) or os.path.exists(folders.stop_marker(spec.path))):
         raise refusal(
             Cause.NO_DAEMON,
             "Every host refuses connections at trtd's ports. So the deployment is stopped, unless "

@@ -37,7 +37,7 @@ async def run(shell: Shell, own_log: LogFile) -> None:
         due: _Sent = {}
         for launch in launches if receivers else ():
             context = launch.context
-            secrets = {**redaction.of_spec(context.spec), **context.launch_inputs.secrets}
+            secrets = context.secrets
             read = partial(_lines, launch.log_folder, context.placement.ranks, secrets)
             lines = await in_thread(partial(read, tuple(own_log.recent)))
             due |= {(host, context.generation): lines for host in receivers}

@@ -13,6 +13,7 @@ from trtd._planning.names import Generation
 from trtd._runtime import handover
 from trtd._runtime.launch import Launch
 from trtd._runtime.launch_context import LaunchContext, Supervision
+from trtd._spec import redaction
 from trtd._spec.schema import Spec
 from trtd._survey import snapshots
 from trtd._survey.surveyor import LaunchInputs
@@ -45,7 +46,8 @@ class LaunchManager:
         self._taken_over_by: LaunchManager | None = None
 
     def use_inputs(self, inputs: LaunchInputs) -> None:
-        self.inputs, self.secrets = inputs, {**self.secrets, **inputs.secrets}
+        self.inputs = inputs
+        self.secrets = {**self.secrets, **redaction.of_launch(inputs.snapshot.spec, inputs.secrets)}
 
     def launch_spec(self, spec: Spec) -> Spec:
         """Return `spec` with the settings of the revision that the next launch would load."""

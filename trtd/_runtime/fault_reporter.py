@@ -134,7 +134,7 @@ class FaultReporter:
         self._notes.expects_worker_deaths = True
 
     def report_probe_error(self, error: str) -> None:
-        text = redact(error, self._context.launch_inputs.secrets)[:_LINE_LIMIT]
+        text = redact(error, self._context.secrets)[:_LINE_LIMIT]
         self._emit(events.ProbeFailed(self._generation, text))
 
     async def finish(self) -> None:
@@ -243,7 +243,7 @@ class FaultReporter:
         return lambda: self._redacted(logs.tail_since(log, _SEARCHED_BYTES, start))
 
     def _redacted(self, lines: Sequence[str]) -> list[str]:
-        return redact("\n".join(lines), self._context.launch_inputs.secrets).splitlines()
+        return redact("\n".join(lines), self._context.secrets).splitlines()
 
 
 async def _in_time(read: Callable[[], T]) -> T | None:

@@ -17,6 +17,7 @@ from trtd._runtime import logs, rank_wrapper
 from trtd._servers.interface import RankCommand, Server
 from trtd._servers.registry import launcher_for, server_for
 from trtd._servers.snapshot import ServedModel
+from trtd._spec import redaction
 from trtd._spec.schema import Spec
 from trtd._survey.surveyor import LaunchInputs
 
@@ -62,6 +63,11 @@ class LaunchContext:
     def environment(self) -> dict[str, str]:
         """What the site and the spec give the ranks, with the secrets."""
         return {**programs.environment(self.spec), **self.launch_inputs.secrets}
+
+    @cached_property
+    def secrets(self) -> dict[str, str]:
+        """The values to hide in whatever the ranks print."""
+        return redaction.of_launch(self.spec, self.launch_inputs.secrets)
 
     @cached_property
     def job(self) -> LauncherJob:

@@ -55,6 +55,11 @@ def of_spec(spec: Spec) -> dict[str, str]:
     return _named(_values(spec.env, spec.server_args))
 
 
+def of_launch(spec: Spec, of_env_file: Mapping[str, str]) -> dict[str, str]:
+    """Return all that a launch's output must hide. Merging two keeps both values of a variable."""
+    return of_spec(spec) | {f"{value}_{name}": value for name, value in of_env_file.items()}
+
+
 def spec_file(path: Path) -> tuple[str, dict[str, str]]:
     """Return a spec's text without its secrets, and those. It blocks, and raises TrtdError.
 

@@ -1,6 +1,8 @@
 """The env file, whose text must never reach output, logs or the mesh."""
 
+import json
 import re
+import urllib.parse
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -72,11 +74,17 @@ def redact(text: str, secrets: Mapping[str, str]) -> str:
     ]
     # Programs print a URL in other spellings than the one they were given.
     values += [password for value in values for password in _URL_PASSWORD.findall(value)]
+    values += [each for value in values for each in _escaped(value) if each != value]
     if not values:
         return text
     # Longest first, so that a secret which starts with another goes whole.
     pattern = "|".join(map(re.escape, sorted(values, key=len, reverse=True)))
     return re.sub(pattern, "[redacted]", text)
+
+
+def _escaped(value: str) -> set[str]:
+    """Return the value as it would stand in JSON, in a Python string, and in a URL."""
+    return {json.dumps(value)[1:-1], repr(value)[1:-1], urllib.parse.quote(value, safe="")}
 
 
 def _read_line(line: str) -> tuple[str, str]:
