@@ -1,18 +1,18 @@
-"""A daemon's state as a view, with one sentence on what it is doing or waiting for."""
+"""Makes the view of a deployment from a daemon's state."""
 
 from collections.abc import Collection, Iterable, Iterator, Mapping
 
 import msgspec
 
 from trtd._causes import Cause
-from trtd._core import incidents, suspects
+from trtd._core import summaries, suspects
 from trtd._core.config import Config
-from trtd._core.head import gangs, scheduling, spares, trial
+from trtd._core.head import spares
 from trtd._core.head import state as head_state
 from trtd._core.head.state import Gathering, Head, avoided, grant_statuses
 from trtd._core.incidents import Incident
 from trtd._core.member.state import Member
-from trtd._core.messages import MemberReport, Outcome
+from trtd._core.messages import MemberReport
 from trtd._core.persistent_state import PersistentState, ReloadRecord
 from trtd._core.targets import ModelSource, Target
 from trtd._core.view import (
@@ -23,17 +23,14 @@ from trtd._core.view import (
     RankView,
     ReloadView,
     Role,
-    State,
     View,
 )
 from trtd._findings import Finding, by_importance, errors
 from trtd._planning.checks import versions
 from trtd._planning.inventory import Gpu
 from trtd._planning.layout import HostPlacement
-from trtd._planning.names import Generation
 from trtd._planning.planner import merge
-from trtd._spec.hostlist import fold
-from trtd._words import count, printable
+from trtd._words import printable
 
 
 def describe(head: Head, config: Config, persistent: PersistentState, now: float) -> View:
@@ -67,15 +64,7 @@ def describe(head: Head, config: Config, persistent: PersistentState, now: float
     )
     retry_at = head.phase.retry_at if isinstance(head.phase, Gathering) else None
     source = target.launch_config.source if target else None
-    if head.outcome:
-        state: State = head.outcome.state
-        summary = outcome_sentence(head.outcome)
-    elif isinstance(head.phase, head_state.GangPhase):
-        state, summary = _progress(head, head.phase, config, now)
-    elif retry_at is not None and last:
-        state, summary = "backoff", _backoff(last, config)
-    else:
-        state, summary = "waiting", _waiting(head, config, (*others, *errors(planning)), now)
+    state, summary = summaries.of_head(head, config, (*others, *errors(planning)), now)
     return View(
         state=state,
         summary=summary,
@@ -133,17 +122,6 @@ def origin(source: ModelSource) -> str:
 def describe_alone(member: Member, config: Config) -> View:
     """Return what a member knows of the deployment when it has no view from a head."""
     persistent, outcome = member.persistent, member.outcome
-    decider = "leader" if config.replicas else "head"
-    if outcome:
-        summary = outcome_sentence(outcome) if outcome.findings else "Stopping."
-    elif member.followed is None and member.silent_head and not member.silent_head.overdue:
-        summary = _awaiting(member.silent_head.generation, config)
-    elif member.followed is None:
-        summary = f"Waiting to hear from a {decider}."
-    elif member.followed.host == config.host:
-        summary = "Looking for the other hosts." if config.hosts[1:] else "Surveying this host."
-    else:
-        summary = f"Waiting to hear from the {decider}, {member.followed.host}."
     role: Role = "drained" if persistent.drained else "waiting"
     own = MemberView(
         host=config.host,
@@ -155,18 +133,13 @@ def describe_alone(member: Member, config: Config) -> View:
     )
     return View(
         state="stopping" if outcome else "waiting",
-        summary=summary,
+        summary=summaries.of_member(member, config),
         generation=persistent.highest_generation,
         members=(own,),
         findings=outcome.findings if outcome else (),
         last_incident=incident_view(persistent.incident),
         last_reload=reload_view(persistent.reloads),
     )
-
-
-def outcome_sentence(outcome: Outcome) -> str:
-    reasons = errors(outcome.findings)
-    return f"{outcome.state.capitalize()}. {reasons[0] if reasons else ''}".strip()
 
 
 def incident_view(last: Incident | None) -> IncidentView | None:
@@ -196,6 +169,7 @@ def _failures(last: Incident | None) -> tuple[Finding, ...]:
 
 
 def of_reload(target: Target | None) -> Iterator[Finding]:
+    """Yield warnings if the target is a fallback, or an operator has rolled back to it."""
     if target is None:
         return
     yield from (finding.as_warning() for finding in target.findings)
@@ -210,7 +184,7 @@ def of_reload(target: Target | None) -> Iterator[Finding]:
 
 
 def as_shown(finding: Finding) -> Finding:
-    """A download keeps its host out of plans as an error does, but nothing is wrong."""
+    """Return the finding as a status shows it. A download is an error only to the planner."""
     is_progress = finding.cause == Cause.MODEL_DOWNLOADING
     return msgspec.structs.replace(finding, severity="note") if is_progress else finding
 
@@ -286,88 +260,6 @@ def _role(
     if not placements:
         return "waiting"
     return "worker" if host in placements else "spare"
-
-
-def _progress(
-    head: Head, phase: head_state.GangPhase, config: Config, now: float
-) -> tuple[State, str]:
-    gang = phase.gang
-    layout, generation = gang.layout, f"generation {gang.generation.number}"
-    ranks = f"{count(layout.shape.world_size, 'rank')} on {fold(layout.hosts)}"
-    silent = fold(gangs.silent(gang, head.membership, now))
-    if isinstance(phase, head_state.Claiming):
-        return "loading", f"Preparing {generation}: {ranks}."
-    if head.ready:
-        serving = f"Serving {generation} at {config.endpoints.http}: {ranks}."
-        is_outdated = trial.is_outdated(head, gang)
-        if is_outdated and (reading := head.membership.reading_ahead(layout.hosts, now)):
-            serving += f" Waiting for {fold(reading)} to read the new revision ahead."
-        return "serving", serving
-    if isinstance(phase, head_state.Serving):
-        awaited = f"{silent}, which has fallen silent" if silent else "a token"
-        return "stalled", f"No token comes from {generation}: waiting for {awaited}."
-    if isinstance(phase, head_state.Loading):
-        started = {host: len(each.pids) for host, each in grant_statuses(head).items()}
-        late = [
-            placement.host
-            for placement in layout.placements
-            if started.get(placement.host, 0) < placement.rank_count
-        ]
-        awaited = f"the ranks to start on {fold(late)}" if late else "the first token"
-        awaited = f"{silent}, which has fallen silent" if silent else awaited
-        return "loading", f"Loading {generation}: waiting for {awaited}."
-    doing = {
-        head_state.SavingStacks: "Saving the state of the ranks",
-        head_state.Unready: "Waiting for load balancers to let go",
-        head_state.Draining: "Finishing the requests",
-        head_state.Stopping: "Stopping the ranks",
-    }[type(phase)]
-    if gang.fault:
-        return "stopping", f"{doing} of {generation}, which has failed. {gang.fault.finding}"
-    return "stopping", f"{doing} of {generation}{gang.reason and ', since '}{gang.reason}."
-
-
-def _backoff(last: Incident, config: Config) -> str:
-    seconds = incidents.backoff(last, config.restarts)
-    is_spent = last.streak - last.hosts_lost > config.restarts.budget
-    spent = ", which spends the restart budget" if is_spent else ""
-    first = "the same." if last.first_error == last.fault.finding else last.first_error
-    return (
-        f"Backing off for {seconds:g} s after {last.streak} failures in a row{spent}. "
-        f"The latest: {last.fault.finding} The first: {first}"
-    )
-
-
-def _awaiting(generation: Generation, config: Config) -> str:
-    return (
-        f"Waiting for {generation.head} (at most {config.timeouts.host:g} s), "
-        f"whose generation {generation.number} may still be serving."
-    )
-
-
-def _waiting(head: Head, config: Config, obstacles: tuple[Finding, ...], now: float) -> str:
-    if rivals := head.membership.rivals(config, now):
-        return f"Waiting to hear from {fold(rivals)}, which other members follow as head."
-    if head.plan.layout and (silent_head := scheduling.silent_head(head, config, now)):
-        return _awaiting(silent_head.generation, config)
-    answering = head.membership.answering(config, now)
-    ready = head.membership.inventories(config, now)
-    unclean = [host for host, report in answering.items() if report.grant_status]
-    busy = [host for host, report in answering.items() if host not in ready and not report.drained]
-    if absent := [host for host in config.hosts if host not in answering]:
-        limit = f" (at most {config.timeouts.gather:g} s)" if head.plan.layout else ""
-        opening = f"Waiting for {fold(absent)}{limit}."
-    elif unclean:
-        opening = f"Waiting for the old ranks to end on {fold(unclean)}."
-    elif busy:
-        opening = f"Waiting for the inventory of {fold(busy)}."
-        obstacles = tuple(finding for finding in obstacles if finding.where)
-    else:
-        opening = "Waiting."
-    telling = [
-        finding for finding in by_importance(obstacles) if finding.cause != Cause.HOST_ABSENT
-    ]
-    return " ".join([opening, *map(str, telling[:2])])
 
 
 _DRAINED = Finding(

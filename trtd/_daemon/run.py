@@ -15,8 +15,7 @@ import structlog
 
 from trtd._aio import Tasks, in_thread
 from trtd._causes import Cause
-from trtd._core import events
-from trtd._core.describe import outcome_sentence
+from trtd._core import events, summaries
 from trtd._core.messages import Outcome
 from trtd._core.view import View
 from trtd._daemon import (
@@ -31,14 +30,15 @@ from trtd._daemon import (
 from trtd._daemon.control import ControlServer
 from trtd._daemon.copies import Copies
 from trtd._daemon.handlers import RequestHandlers
-from trtd._daemon.http import HealthServer, verdicts
+from trtd._daemon.http import HealthServer
 from trtd._daemon.log_file import LogFile
 from trtd._daemon.metrics import Metrics
 from trtd._daemon.read_ahead import ReadAheader
 from trtd._daemon.shell import Shell
+from trtd._daemon.status_reporter import StatusReporter
 from trtd._daemon.stop import Stopper
 from trtd._daemon.store import Store
-from trtd._daemon.supervisor import Supervisor, Verdicts
+from trtd._daemon.supervisor import Supervisor
 from trtd._findings import ConditionError, Finding, TrtdError
 from trtd._host import folders, heap, locks, network
 from trtd._mesh import keys
@@ -51,12 +51,10 @@ from trtd._supervisor.processes import STOP_SIGNALS
 from trtd._supervisor.protocol import LOCK
 from trtd._words import local_time, one_line, printable
 
-_PING_INTERVAL = 0.25
 _RESUME_SECONDS = 10.0  # for which a stop waits until a successor has taken over the ranks
-_RELOAD_SECONDS = 20.0  # for which a command that asks nothing still counts as following a reload
 _DISK_SECONDS = 1.0  # for which a successor waits for the state folder, while the lease runs
 _RETRY_INTERVAL = 2.0
-_TIDY_DELAY = 0.25  # after the first token, so that no recovery waits for it
+_TRIM_DELAY = 0.25  # after the first token, so that no recovery waits for it
 _OWN_FAULT_SHOWN = 600.0  # seconds for which status shows that a side task has failed
 
 
@@ -79,20 +77,15 @@ class _Daemon:
         self._chosen_host = chosen_host
         self._supervisor = supervisor
         self._health: HealthServer | None = None
-        self._summary = "Reading the spec, the key and the state."
-        self._verdicts: Verdicts | None = None
-        self._is_stopping = False
-        self._is_leaving = False  # for the installed code
+        self._reporter = StatusReporter(supervisor)
+        self._is_leaving = False  # to make way for the installed code
         self._log_file = LogFile()
-        self._narrator = log.Narrator()
-        self._copy_narrator = log.CopyNarrator()
-        self._core = Tasks(self._on_core_failure)
+        self._core = Tasks(self._on_core_failure)  # a failure here ends the daemon
         self._tasks = Tasks(self._on_side_failure)
         self._own_faults: set[str] = set()  # those that are logged and shown, by `log.origin`
         self._shell: Shell | None = None
         self._stopper: Stopper
-        self._told: View | None = None
-        self._tidied = 0  # the last generation that served
+        self._trimmed_for = 0  # the last generation that served
         self._ended: asyncio.Future[Outcome] = asyncio.get_running_loop().create_future()
 
     async def run(self) -> int:
@@ -109,7 +102,7 @@ class _Daemon:
         heap.keep_one_heap()
         keeper.adopt_orphans()
         self._supervisor.listen(self._on_request, lambda: self._tasks.start(self._leave()))
-        self._tasks.supervise(self._keep_pinging)
+        self._tasks.supervise(self._reporter.keep_pinging)
         self._core.start(self._live())
         outcome = await self._ended
         await self._core.cancel()
@@ -131,7 +124,7 @@ class _Daemon:
             log.logger.info(f"{outcome.state.capitalize()}.", state=outcome.state)
         reason = " ".join(map(str, outcome.findings))
         self._supervisor.ending(
-            outcome_sentence(outcome), reason, final=is_final, for_upgrade=False
+            summaries.of_outcome(outcome), reason, final=is_final, for_upgrade=False
         )
         if Cause.ALREADY_RUNNING not in causes and not is_on_trial:
             with contextlib.suppress(OSError, UnicodeError, asyncio.TimeoutError):
@@ -160,7 +153,7 @@ class _Daemon:
                 setup = await in_thread(self._read)
             except ConditionError as error:
                 view = View(state="waiting", summary=f"Waiting. {error}", findings=error.findings)
-                self._tell(view)
+                self._reporter.tell(view)
                 await asyncio.sleep(_RETRY_INTERVAL)
             else:
                 if self._supervisor.is_successor:
@@ -188,47 +181,43 @@ class _Daemon:
 
         shell = Shell(spec, host, store, tasks, self._supervisor)
         self._stopper = Stopper(shell, tasks, self._on_signal)
-        handlers, metrics, address = (
-            RequestHandlers(shell, tasks, self._stopper),
-            Metrics(shell),
-            own_address(spec, host),
-        )
+        handlers = RequestHandlers(shell, tasks, self._stopper)
+        metrics = Metrics(shell)
         copies = Copies(shell, tasks)
         shell.mesh_manager.answer = handlers.answer_member
         stack.push_async_callback(shell.mesh_manager.close)
         await shell.mesh_manager.use(spec, setup.key)
         await successor.resume(shell, tasks)
-        await copies.resumed()  # before any verdict, which would also confirm an upgrade
+        await copies.resumed()  # before the first ping with verdicts, which confirms an upgrade
         control = ControlServer(make_path, self._supervisor, tasks, handlers.answer_user)
         await stack.enter_async_context(control)
         health = self._health = HealthServer(
             self._supervisor, tasks, metrics.text, lambda: scrape_targets.of(shell)
         )
-        tasks.supervise(lambda: health.serve(address, spec.ports.health, shell.warn))
+        tasks.supervise(
+            lambda: health.serve(own_address(spec, host), spec.ports.health, shell.warn)
+        )
         tasks.supervise(lambda: last_lines_sender.run(shell, self._log_file))
         if program := self._supervisor.program:
             tasks.supervise(lambda: installation_watch.watch(Path(program), shell.warn))
         shell.observers += [
             metrics.observe,
             ReadAheader(shell, tasks).observe,
-            self._pass_on_verdicts,
-            lambda: self._tell_of_copies(shell),
-            lambda: self._tell(shell.view()),
+            lambda: self._trim_heap(shell.view()),
         ]
+        self._reporter.follow(shell)
         self._shell = shell
         shell.start()
         with tasks.reporting():
-            self._ping()  # with verdicts from now on, which tells the supervisor that all is well
-        if self._is_stopping:
+            self._reporter.ping()  # the first with verdicts, which says that all is well
+        if self._reporter.is_stopping:
             shell.emit(events.StopAsked())
         return shell
 
     async def _open_store(self, setup: _Setup) -> Store:
         """Return the member's store. With a checkpoint, it does not wait for a hung disk."""
-        folder, is_on_trial = (
-            folders.member_state(setup.spec, setup.host),
-            self._supervisor.is_on_trial,
-        )
+        folder = folders.member_state(setup.spec, setup.host)
+        is_on_trial = self._supervisor.is_on_trial
 
         def load() -> Store:
             store = Store(folder)
@@ -257,64 +246,29 @@ class _Daemon:
         run_folder = folders.make_run_folder(spec.path, host)  # no stop may come between these two
         self._supervisor.own(run_folder, [control_socket], deployment=spec.name, host=host)
 
-    def _tell(self, view: View) -> None:
-        if view == self._told or view.state in records.EXIT_STATUS:  # the exit tells the end
-            return
-        if view.state == "serving" and view.generation != self._tidied:
-            self._tidied = view.generation
-            asyncio.get_running_loop().call_later(_TIDY_DELAY, heap.give_back)
-        is_news, self._told, self._summary = view.summary != self._summary, view, view.summary
-        if is_news and self._verdicts is not None:
-            self._ping()  # so that systemd's status line is never behind `trtctl status`
-        # Each step of a replica is in the logs of its own hosts and of the leader.
-        is_led = self._shell is not None and view.leader not in (None, self._shell.host)
-        self._narrator.tell(view, time.monotonic(), is_brief=is_led and view.state == "serving")
-
-    def _tell_of_copies(self, shell: Shell) -> None:
-        copies = shell.copies.values()
-        self._copy_narrator.tell({each.spec.copy: each.view() for each in copies if each.spec.copy})
-
-    async def _keep_pinging(self) -> None:
-        while True:
-            self._ping()
-            await asyncio.sleep(_PING_INTERVAL)
-
-    def _pass_on_verdicts(self) -> None:
-        """Tell the supervisor of a change at once, so that /ready is never behind the status."""
-        if self._shell and verdicts(self._shell.view(), self._shell.node.member) != self._verdicts:
-            self._ping()
-
-    def _ping(self) -> None:
-        if (shell := self._shell) is None:
-            self._supervisor.ping(self._summary, stopping=self._is_stopping)
-            return
-        view = shell.view()
-        self._verdicts = verdicts(view, shell.node.member)
-        self._supervisor.ping(
-            self._summary,
-            stopping=self._is_stopping,
-            serving=view.state == "serving",
-            reloading=bool(view.rollout)
-            or shell.now() - shell.reload_followed_at < _RELOAD_SECONDS,
-            host_timeout=shell.spec.timeouts.host,
-            verdicts=self._verdicts,
-        )
+    def _trim_heap(self, view: View) -> None:
+        """Give back the memory that a launch has used, once for each generation that serves."""
+        if view.state == "serving" and view.generation != self._trimmed_for:
+            self._trimmed_for = view.generation
+            asyncio.get_running_loop().call_later(_TRIM_DELAY, heap.give_back)
 
     def _on_request(self, line: str, connection: socket.socket) -> None:
         assert self._health  # none is passed on before the first verdicts
         self._health.answer(line, connection)
 
     def _on_signal(self) -> None:
-        if self._is_stopping:  # Ctrl-C and scancel reach both this daemon and its supervisor
+        if (
+            self._reporter.is_stopping
+        ):  # Ctrl-C and scancel reach both this daemon and its supervisor
             return
-        self._is_stopping = True
+        self._reporter.is_stopping = True
         with self._tasks.reporting():
-            self._ping()
+            self._reporter.ping()
         if self._shell:
             self._shell.emit(events.StopAsked())
         else:
-            patience = _RESUME_SECONDS if self._supervisor.is_successor else 0
-            asyncio.get_running_loop().call_later(patience, self._stop_unless_started)
+            delay = _RESUME_SECONDS if self._supervisor.is_successor else 0
+            asyncio.get_running_loop().call_later(delay, self._stop_unless_started)
 
     def _stop_unless_started(self) -> None:
         if self._shell is None:

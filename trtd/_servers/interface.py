@@ -23,6 +23,11 @@ from trtd._spec.schema import Spec
 
 LLM_API = "the LLM API"  # the owner of the vital processes of TensorRT-LLM's LLM API
 TIME_FORMAT = "%m/%d/%Y-%H:%M:%S"  # of the time in a fatal line
+# A pattern for the errors after which every CUDA call of the process fails.
+STICKY_CUDA_ERRORS = (
+    rb"an illegal memory access|an illegal instruction|misaligned address"
+    rb"|device-side assert triggered|unspecified launch failure"
+)
 
 
 @dataclass(frozen=True, kw_only=True)

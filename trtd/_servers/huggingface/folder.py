@@ -1,4 +1,4 @@
-"""Lists a model's folder, and says what it is if it is none."""
+"""Lists a model's folder. If it holds no model, says what it holds instead."""
 
 import os
 import re
@@ -64,8 +64,7 @@ def listing(path: Path) -> Folder:
     temporary = filter(None, map(_UNFINISHED.fullmatch, found))
     unfinished = {each[1] or each[2]: found[each[0]] for each in temporary}
     unfinished |= {each.name: each for each in matches(path, _HF_DOWNLOAD)}
-    broken = (each for each in entries if os.path.islink(each) and not os.path.exists(each))
-    return Folder(path, found, unfinished, tuple(broken))
+    return Folder(path, found, unfinished, tuple(filter(files.is_dangling, entries)))
 
 
 def without_config(folder: Folder) -> TrtdError:

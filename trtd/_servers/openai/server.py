@@ -1,15 +1,10 @@
 """The part of the server interface that is the same for every server of the OpenAI API."""
 
-import asyncio
-import contextlib
 from abc import abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 
 from trtd._aio import Tasks
-from trtd._causes import Cause
 from trtd._core.view import Endpoints
-from trtd._findings import Finding
-from trtd._host import ports
 from trtd._host.process import Process
 from trtd._planning.model_facts import Probe, ProbeField
 from trtd._servers.huggingface.model import HuggingFaceModel
@@ -20,12 +15,7 @@ from trtd._servers.openai import drain
 from trtd._servers.openai.evidence import Evidence
 from trtd._servers.openai.watcher import OpenAiWatcher
 from trtd._servers.snapshot import ModelOutline
-from trtd._spec.addresses import listen_address
 from trtd._spec.schema import Spec
-
-# In seconds. The kernel keeps a closed connection for a minute in each of two states.
-_LONGEST_PORT_WAIT = 125.0
-_PORT_INTERVAL = 0.25
 
 
 class OpenAiServer(HuggingFaceServer[OpenAiWatcher]):
@@ -36,7 +26,6 @@ class OpenAiServer(HuggingFaceServer[OpenAiWatcher]):
 
     evidence: Evidence
     key_variable = ""  # from which it takes its API key, if it can have one
-    reuses_address = True  # whether it binds its port with SO_REUSEADDR
 
     @abstractmethod
     def probe_fields(self, spec: Spec, options: Options) -> Mapping[str, ProbeField]:
@@ -52,23 +41,6 @@ class OpenAiServer(HuggingFaceServer[OpenAiWatcher]):
 
     def ports(self, spec: Spec) -> Mapping[int, str]:
         return {spec.ports.http: "HTTP"}
-
-    async def wait_for_ports(self, spec: Spec, host: str, tell: Callable[[Finding], None]) -> None:
-        """Wait out the last generation's connections. If the port stays taken, the server says."""
-        address, port = listen_address(spec, host), spec.ports.http
-        if self.reuses_address or ports.is_unused(port, address):
-            return
-        tell(
-            Finding(
-                cause=Cause.PORT_IN_USE,
-                severity="note",
-                message=f"The launch waits for port {port}. The last server's closed connections "
-                f"hold it for about a minute, and this {spec.server} cannot bind it meanwhile.",
-                remedy="Wait. A newer release needs no such pause.",
-            )
-        )
-        with contextlib.suppress(asyncio.TimeoutError):
-            await asyncio.wait_for(_until_unused(address, port), _LONGEST_PORT_WAIT)
 
     def watcher(
         self,
@@ -100,8 +72,3 @@ class OpenAiServer(HuggingFaceServer[OpenAiWatcher]):
 
     def _key(self, env: Mapping[str, str]) -> str:
         return env.get(self.key_variable, "")
-
-
-async def _until_unused(address: str, port: int) -> None:
-    while not ports.is_unused(port, address):  # noqa: ASYNC110 - the kernel gives no notice
-        await asyncio.sleep(_PORT_INTERVAL)

@@ -3,7 +3,7 @@
 import re
 
 from trtd._causes import Cause
-from trtd._servers.interface import FatalLine
+from trtd._servers.interface import STICKY_CUDA_ERRORS, FatalLine
 
 # TensorRT-LLM's loggers. Releases put the rank and the module before or after the level.
 _TAGS = rb"(?:\[[\w ]{2,24}\] ?){0,3}"
@@ -13,12 +13,8 @@ _PYTHON = re.compile(
 _CPP = re.compile(rb"\[TensorRT-LLM\]\[ERROR\](?:\[\d+\])? ")
 _PRINTED = re.compile(rb"")
 
-# An error in one iteration fails its requests and no more, unless it is one of these. After them
-# every CUDA call of the process fails.
-_STICKY_CUDA_ERROR = re.compile(
-    rb"\w+(?: function)?: .*(?:an illegal memory access|an illegal instruction|misaligned address"
-    rb"|device-side assert triggered|unspecified launch failure)"
-)
+# An error in one iteration fails its requests and no more, unless it is one of these.
+_STICKY_CUDA_ERROR = re.compile(rb"\w+(?: function)?: .*(?:%b)" % STICKY_CUDA_ERRORS)
 _TASK_FAILED = re.compile(rb"\d+ task \[.*\] failed with exception")
 # worker_main logs its exception before it raises it again.
 _TRACEBACK = FatalLine(_PYTHON, b"Traceback (most recent call last):", None)

@@ -17,6 +17,7 @@ from trtd._servers.openai.server import OpenAiServer
 from trtd._servers.tensorrt_llm import nodes
 from trtd._servers.tensorrt_llm.fatal_lines import TENSORRT_LLM
 from trtd._servers.trtllm_serve import command, installation, options_copy, port, release, settings
+from trtd._spec.addresses import listen_address
 from trtd._spec.schema import Spec
 
 
@@ -24,7 +25,6 @@ class TrtllmServeServer(OpenAiServer):
     """One trtllm-serve beside rank 0. The ranks compute in the nodes that its launcher starts."""
 
     fatal_lines = TENSORRT_LLM
-    reuses_address = False  # in some releases
     # Never /metrics: a read of that removes its records, and stalls every stream.
     evidence = Evidence(
         route=release.METRICS_ROUTE,
@@ -57,7 +57,7 @@ class TrtllmServeServer(OpenAiServer):
 
     async def wait_for_ports(self, spec: Spec, host: str, tell: Callable[[Finding], None]) -> None:
         if await in_thread(lambda: _needs_unused_port(spec)):
-            await super().wait_for_ports(spec, host, tell)
+            await port.wait_for(listen_address(spec, host), spec.ports.http, tell)
 
     def review_installation(
         self, spec: Spec, model: HuggingFaceModel | None, needs: Needs, env: Mapping[str, str]

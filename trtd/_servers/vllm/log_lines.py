@@ -4,17 +4,14 @@ import re
 from collections.abc import Sequence
 
 from trtd._causes import Cause
-from trtd._servers.interface import FatalLine
+from trtd._servers.interface import STICKY_CUDA_ERRORS, FatalLine
 
 # Each line of a traceback has this prefix too.
 _ERROR = re.compile(
     rb"(?:\(\w+ pid=\d+\) )*ERROR (?P<time>\d\d-\d\d \d\d:\d\d:\d\d) \[[\w./]+:\d+\] "
 )
-# A worker outlives an exception, and most are one call's. After these, every CUDA call fails.
-_STICKY = re.compile(
-    rb"an illegal memory access|an illegal instruction|misaligned address"
-    rb"|device-side assert triggered|unspecified launch failure"
-)
+# A worker outlives an exception, and most exceptions fail only one call.
+_STICKY = re.compile(STICKY_CUDA_ERRORS)
 _WORKER_DIED = re.compile(r"\] Worker proc VllmWorker-(\d+) died unexpectedly \(exit code: (-?\d+)")
 
 
