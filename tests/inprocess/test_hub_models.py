@@ -64,7 +64,7 @@ def test_triton_serves_until_vllms_model_has_come_and_again_after_a_rollback(
     hub,  # noqa: F811
     monkeypatch,
 ):
-    monkeypatch.setattr(downloads, "_RELOAD_PATIENCE", 0)
+    monkeypatch.setattr(downloads, "_RELOAD_WAIT", 0)
     deployment = deploy(ranks=2)
     before = deployment.start().serving()
     of_triton = deployment.ask(before)
@@ -76,7 +76,7 @@ def test_triton_serves_until_vllms_model_has_come_and_again_after_a_rollback(
 
     def say(sentence):
         if f"127.0.0.[2-3], {NAME}: Downloading commit {hub.first[:7]}: " in sentence:
-            monkeypatch.setattr(downloads, "_RELOAD_PATIENCE", waiting.TIMEOUT)
+            monkeypatch.setattr(downloads, "_RELOAD_WAIT", waiting.TIMEOUT)
             hub.lets_weights_through.set()
 
     monkeypatch.setenv("TRTD_RUNTIME_DIR", deployment.env["TRTD_RUNTIME_DIR"])

@@ -19,7 +19,7 @@ from tests.stand_ins.openai_http import HttpSwitches
 from trtd._servers import probe_rules, watching
 from trtd._servers.huggingface.options import Options
 from trtd._servers.openai import progress
-from trtd._servers.openai.evidence import Evidence
+from trtd._servers.openai.metrics import MetricNames
 from trtd._servers.openai.server import OpenAiServer
 from trtd._spec.schema import OpenAiKeys, Ports
 
@@ -30,7 +30,7 @@ _INTERVAL = 0.04
 
 
 class LoneServer(OpenAiServer):
-    evidence = Evidence(
+    metric_names = MetricNames(
         route="/counters",
         tokens=("tokens_total",),
         answers=("answers_total",),

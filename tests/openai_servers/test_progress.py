@@ -8,7 +8,7 @@ from tests.openai_servers.test_traffic import seen
 from trtd._planning.model_facts import Probe
 from trtd._servers.interface import ProbeError
 from trtd._servers.openai import completion, progress
-from trtd._servers.openai.evidence import Counts, Evidence, parse
+from trtd._servers.openai.metrics import Counts, MetricNames, parse
 from trtd._servers.openai.progress import ProgressTracker, Sample
 
 
@@ -200,7 +200,7 @@ def test_unanswered_probes_are_repeated_at_doubling_waits():
 
 
 def test_counts_add_up_engines_and_leave_out_aborts_errors_and_namesakes():
-    evidence = Evidence(
+    metric_names = MetricNames(
         tokens=("vllm:generation_tokens_total",),
         answers=("vllm:request_success_total", "request_success_total"),
         requests=("vllm:num_requests_running", "vllm:num_requests_waiting"),
@@ -218,8 +218,8 @@ vllm:num_requests_running 1.0
 vllm:num_requests_waiting NaN
 vllm:num_requests_waiting_by_reason{reason="capacity"} 90.0
 """
-    assert parse(text, evidence) == Counts(tokens=42, answers=5, requests=1)
-    assert parse('[{"iter": 1}]', evidence) == Counts()
+    assert parse(text, metric_names) == Counts(tokens=42, answers=5, requests=1)
+    assert parse('[{"iter": 1}]', metric_names) == Counts()
 
 
 def test_the_request_has_the_servers_own_fields():

@@ -127,7 +127,7 @@ def test_a_release_that_cannot_be_read_gets_only_what_all_take(tmp_path, command
     support.install(tmp_path, LATE)
     path = tmp_path / "tensorrt_llm/commands/serve.py"
     path.write_bytes(command) if command else path.unlink()
-    assert release.read(tmp_path / "tensorrt_llm") == release.Release()
+    assert release.read(tmp_path / "tensorrt_llm") == release.Features()
 
 
 @pytest.mark.parametrize(

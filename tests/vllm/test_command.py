@@ -99,7 +99,7 @@ def test_a_socket_of_vllms_fits_in_the_longest_tmpdir(tmp_path):
         (["-tp", "2"], "`tensor_parallel`"),
         (["--pipeline-parallel-size=1"], "`pipeline_parallel`"),
         (["-ep"], "`expert_parallel`"),
-        (["-dp=2"], "another deployment"),
+        (["-dp=2"], "`replicas`"),
         (["--served-model-name", "a", "b"], "`model_name`"),
         (["--distributed-executor-backend=ray"], "no Ray"),
         (["--api-key", "hunter2"], "VLLM_API_KEY"),

@@ -22,7 +22,7 @@ from trtd._planning.inventory import Gpu
 
 
 def start(copy: Copy, config: Config, of_member: PersistentState, now: float) -> Node:
-    """Return a new copy's node. It numbers its generations on, and inherits any back-off."""
+    """Return a new copy's node. It continues the replica's generation numbers and back-off."""
     persistent = PersistentState(
         highest_generation=copy.after, incident=copy.incident, quarantine=of_member.quarantine
     )
@@ -31,7 +31,7 @@ def start(copy: Copy, config: Config, of_member: PersistentState, now: float) ->
 
 
 def taken_over(copy: Copy, config: Config, of_member: Node) -> Node:
-    """Return the node of a first copy, from the member's as it was while it had those ranks."""
+    """Return the node of a first copy. `of_member` is from before the member gave up its ranks."""
     target, head, old = _target(copy), of_member.head, of_member.config
     config = replace(config.with_daemon_of(old), endpoints=old.endpoints)
     persistent = replace(of_member.member.persistent, rolled_back=None, drained=False)

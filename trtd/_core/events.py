@@ -96,7 +96,7 @@ class QuarantineCleared:
 
 @dataclass(frozen=True)
 class Warned:
-    """All that is now wrong on this host and stops nothing."""
+    """This host's warnings have changed. These are all that it has now."""
 
     warnings: tuple[Finding, ...]
 
@@ -127,7 +127,7 @@ class HostDrainProposed:
 
 @dataclass(frozen=True)
 class SetAsideCleared:
-    """An operator has declared a host repaired that failed launches had set aside."""
+    """An operator has declared that a host which was set aside is repaired."""
 
     host: str
 

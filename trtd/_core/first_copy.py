@@ -16,7 +16,7 @@ from trtd._planning.names import short_hash
 
 
 def is_possible(head: Head | None) -> bool:
-    """Whether this member can decide it now: it is the head, and no gang is coming or going."""
+    """Whether this member can add replicas now: it is the head, and no ranks start or stop."""
     return head is not None and isinstance(head.phase, Gathering | Loading | Serving)
 
 

@@ -13,11 +13,11 @@ from trtd._host import builds
 from trtd._host.builds import Build
 
 LOOK_INTERVAL = 2.0
-_LOOKS_PER_RETRY = 15  # at a trtd that does not run, since its install may be under way
+_LOOKS_PER_RETRY = 15  # before a trtd that failed to run is tried again
 
 
 async def watch(program: Path, warn: Callable[[str, Finding | None], None]) -> None:
-    """Look at the supervisor's `program` for ever. It is run only when it has changed."""
+    """Keep comparing `program` with the running code. Run it only if its files have changed."""
     running = await in_thread(builds.running)
     known = await in_thread(partial(builds.stamp, Path(sys.argv[0])))
     installed: Build | str = running

@@ -1,4 +1,4 @@
-"""A host's last lines, as other hosts keep them for the incident of its loss. It all may block."""
+"""A host's last lines, which other hosts keep for the incident of its loss. These calls block."""
 
 import contextlib
 import glob
@@ -25,7 +25,7 @@ class _Record(msgspec.Struct, frozen=True, kw_only=True):
 
 
 def after(host: str, hosts: Sequence[str]) -> list[str]:
-    """Return the others, from the next in the list on. The first that answer keep its lines."""
+    """Return the other hosts, starting with the next in the list. The first ones get its lines."""
     place = hosts.index(host) if host in hosts else -1
     return [each for each in (*hosts[place + 1 :], *hosts[: place + 1]) if each != host]
 
@@ -55,6 +55,7 @@ def read(state_folder: Path) -> list[LastLines]:
 
 
 def are_wanted(incident: Incident) -> bool:
+    """Whether the incident is the loss of a host, and has no lines yet."""
     return incident.fault.finding.cause == Cause.HOST_LOST and not incident.fault.lines
 
 

@@ -12,7 +12,7 @@ from trtd._runtime import logs
 
 NAME = "daemon.log"
 MAX_BYTES = 1 << 20  # and as much again of its older part
-_KEPT_LINES = 2000  # that wait for the disk
+_KEPT_LINES = 2000  # the most that wait to be written
 _RECENT_LINES = 5
 _FLUSH_SECONDS = 1.0
 

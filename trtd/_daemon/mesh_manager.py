@@ -1,4 +1,4 @@
-"""A member's mesh, which a reload may give another key, add to a lone host, or take away."""
+"""A member's mesh. A reload may change its key, and opens or closes it as the hosts change."""
 
 import asyncio
 from collections.abc import Awaitable, Callable

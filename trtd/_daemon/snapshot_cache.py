@@ -25,9 +25,10 @@ class SnapshotCache:
         stored: Mapping[str, LaunchSettings] | None = None,
         inherited: Mapping[str, LaunchSettings] | None = None,
     ) -> None:
-        """`needed` gives the keys to keep. `stored` is an earlier daemon's result of `settings`.
+        """`needed` gives the keys of the snapshots to keep.
 
-        `inherited` is the `in_use` of a daemon from which this one resumes.
+        `stored` and `inherited` are an earlier daemon's `settings()` and `in_use`: the first from
+        the state folder, the second from the checkpoint.
         """
         self._host = host
         self._needed = needed

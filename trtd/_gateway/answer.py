@@ -5,7 +5,7 @@ from collections.abc import Sequence
 _HALF_A_CHARACTER = "\N{REPLACEMENT CHARACTER}"
 
 
-class Answer:
+class AnswerText:
     """The text so far, up to the first stop word.
 
     Triton matches stop words by their tokens and leaves them in the text, so they are found here.

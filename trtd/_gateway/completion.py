@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from trtd._gateway import inputs
-from trtd._gateway.answer import Answer, without_echo
+from trtd._gateway.answer import AnswerText, without_echo
 from trtd._gateway.chat import ApiError, Chat
 from trtd._gateway.tokenizer import Tokenizer
 from trtd._gateway.triton import Output, Triton
@@ -37,14 +37,14 @@ class Completion:
         self._limit = chat.max_completion_tokens or chat.max_tokens or settings.max_tokens
 
     async def pieces(self) -> AsyncGenerator[str]:
-        """Yield once for each of Triton's responses and once at the end, even if it is nothing."""
+        """Yield once for each of Triton's responses and once at the end, even an empty string."""
         chat, tokenizer = self._chat, self._tokenizer
         prompt = await asyncio.to_thread(tokenizer.template.render, chat.conversation)
         model = await self._triton.text_model(self._settings.triton_model)
         stream = inputs.should_stream(chat, model)
         may_echo = not (stream or model.input_for("exclude_prompt"))
         body = await self._request(model, prompt, stream=stream)
-        answer = Answer([*chat.stop_words, *tokenizer.ends], accumulates=model.accumulates)
+        answer = AnswerText([*chat.stop_words, *tokenizer.ends], accumulates=model.accumulates)
         reason = None
         async with contextlib.aclosing(self._outputs(model, body)) as outputs:
             async for output in outputs:
@@ -78,7 +78,7 @@ class Completion:
     async def _outputs(
         self, model: inputs.ModelConfig, body: dict[str, Any]
     ) -> AsyncGenerator[Output]:
-        """A model that refuses stop words is asked again without. They only save it work."""
+        """Yield the responses. If the model refuses stop words, ask again without them."""
         has_begun = False
         while True:
             try:
@@ -94,8 +94,8 @@ class Completion:
                     raise
                 body = {**body, inputs.STOP_WORDS: ""}
 
-    def _count(self, prompt: str, answer: Answer, reason: str | None) -> None:
-        """Triton gives no counts, so the text is encoded again."""
+    def _count(self, prompt: str, answer: AnswerText, reason: str | None) -> None:
+        """Set the usage and the finish reason. Triton gives no counts, so the text is encoded."""
         asked, made = self._tokenizer.count(prompt), self._tokenizer.count(answer.text)
         if not answer.has_stopped:
             made = max(made, answer.pieces)

@@ -39,7 +39,7 @@ class Head:
                 await old.close()
 
     async def follow(self) -> None:
-        """Look until cancelled. While this host's daemon is away, the last head may still serve."""
+        """Look until cancelled. While this host's daemon is away, keep to the last known head."""
         while True:
             await asyncio.sleep(_INTERVAL)
             with contextlib.suppress(TrtdError, OSError):

@@ -28,7 +28,7 @@ _INPUTS = {
     "frequency_penalty": ("frequency_penalty", "sampling_param_frequency_penalty"),
     "repetition_penalty": ("repetition_penalty", "sampling_param_repetition_penalty"),
 }
-# The settings that are refused if the model has no input for them, but for these values.
+# The settings that are refused if the model has no input for them, unless they have these values.
 _NEUTRAL = {
     "temperature": 0,
     "top_p": 1,
@@ -90,7 +90,7 @@ class ModelConfig(msgspec.Struct, kw_only=True):
 
     @property
     def adds_special_tokens(self) -> bool:
-        """Of a preprocessing model, whose default is to add them."""
+        """Whether a preprocessing model adds them, as it does by default."""
         return self.parameter("add_special_tokens") not in ("false", "0", "f", "n", "no")
 
 
@@ -132,7 +132,7 @@ def request(model: ModelConfig, values: Mapping[str, object]) -> dict[str, Any]:
 
 
 def stop_request(model: ModelConfig) -> dict[str, Any] | None:
-    """Return what makes TensorRT-LLM's backend drop the request with the same id, if it is that."""
+    """Return the inputs that make TensorRT-LLM's backend drop a request. None for other models."""
     if not {"input_ids", "stop"} <= {each.name for each in model.input}:
         return None
     return {"input_ids": 0, "input_lengths": 0, "request_output_len": 0, "stop": True}

@@ -84,5 +84,5 @@ def _now(pattern: str) -> str:
 
 
 def _to_json(value: object, **options: Any) -> str:  # noqa: ANN401
-    """Jinja's own filter would escape HTML."""
+    """Return plain JSON. Jinja's own filter would escape HTML."""
     return json.dumps(value, **{"ensure_ascii": False, **options})

@@ -1,8 +1,8 @@
 """Which server and which launcher a spec gets.
 
 To add a server, implement `interface.Server` in a package beside `triton`, and list it here with
-the launcher that starts its processes. Only `trtctl init`, the collective test and the demo import
-such a package directly.
+the launcher that starts its processes. Only `trtctl init`, the gateway, the collective test and
+the demo import such a package directly.
 """
 
 from typing import Any, NamedTuple
@@ -35,14 +35,14 @@ SERVERS = {
 
 
 def server_for(spec: Spec) -> Server[Any, Any]:
-    return _stack_for(spec).server
+    return _entry_for(spec).server
 
 
 def launcher_for(spec: Spec) -> Launcher:
-    return _stack_for(spec).launcher
+    return _entry_for(spec).launcher
 
 
-def _stack_for(spec: Spec) -> ServerAndLauncher:
+def _entry_for(spec: Spec) -> ServerAndLauncher:
     if spec.server not in SERVERS:
         message = f"This release of trtd cannot run the server {spec.server}."
         remedy = f"Set `server` to {alternatives(list(SERVERS))}, or upgrade trtd."

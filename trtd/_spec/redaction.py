@@ -15,7 +15,7 @@ _WORD = r"(?:keys?|token|secrets?|pass(?:word|wd|phrase)?|auth(?:orization)?|cre
 _SECRET_NAME = re.compile(rf"secret|password|{_WORD}(?:[_-]?(?:id|\d+))?$", re.IGNORECASE)
 _PLACE_NAME = re.compile(r"[_-](?:file|path|dir)$", re.IGNORECASE)
 _VALUE = r"""[^\s"',;&)\]}]{6,}"""
-# In each, the group is the secret.
+# What a secret looks like in text. In each pattern, the group is the secret.
 _SHAPES = [
     re.compile(shape)
     for shape in (
@@ -61,7 +61,7 @@ def of_launch(spec: Spec, of_env_file: Mapping[str, str]) -> dict[str, str]:
 
 
 def spec_file(path: Path) -> tuple[str, dict[str, str]]:
-    """Return a spec's text without its secrets, and those. It blocks, and raises TrtdError.
+    """Return a spec's text with its secrets hidden, and the secrets. It blocks; raises TrtdError.
 
     The text is written anew, since a comment may hold a secret too.
     """
@@ -118,7 +118,7 @@ def _is_secret(name: str) -> bool:
 
 
 def _named(values: list[str]) -> dict[str, str]:
-    """Name each value by itself, so that those of several specs can be merged."""
+    """Return the values as `secrets.redact` takes them, under names that never collide."""
     return {f"{value}_": value for value in values}
 
 

@@ -109,7 +109,7 @@ def _adopt(turn: Transition, order: Adopt) -> None:
 
 
 def _add_replicas(turn: Transition, copy: Copy | None, config: Config) -> None:
-    """Leave any ranks to the first copy. Those of no copy end at the next heartbeat."""
+    """Hand this host's ranks to the first copy. Any other ranks end at the next heartbeat."""
     node, member = turn.node, turn.node.member
     if copy and first_copy.is_member_of(copy, member):
         member = first_copy.without_ranks(member, copy)

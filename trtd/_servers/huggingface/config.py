@@ -29,7 +29,7 @@ _SIZES = {
     "latent_rope": ("qk_rope_head_dim",),
     "longest": ("max_position_embeddings", "n_positions"),
 }
-_VITAL = ("layers", "heads", "kv_heads", "hidden")  # a wrong type in these fails the load
+_STRICTLY_TYPED = ("layers", "heads", "kv_heads", "hidden")  # a wrong type in these fails the load
 _MAX_SIZE = 1 << 31
 # Signs that not every layer keeps keys and values for every token.
 _OF_HYBRIDS = ("hybrid_override_pattern", "attn_layer_period", "attention_chunk_size")
@@ -53,7 +53,7 @@ class ModelConfig:
     experts: int = 0
     latent: int = 0  # the rank of latent attention, which has no KV heads to divide
     latent_rope: int = 0
-    longest: int = 0  # sequence, in tokens
+    longest: int = 0  # the longest sequence, in tokens
     is_dense: bool = False  # it is known to have no experts
     has_full_attention: bool = True  # in every layer
     is_encoder_decoder: bool = False
@@ -98,7 +98,9 @@ def _size(text: Mapping[str, Any], size: str, path: Path) -> int:
     value = text[key] if key else 0
     if type(value) is int and 0 <= value < _MAX_SIZE:
         return value
-    if size not in _VITAL or isinstance(value, list):  # some families give one for each layer
+    if size not in _STRICTLY_TYPED or isinstance(
+        value, list
+    ):  # some families give one for each layer
         return 0
     message = f"{key} is {quoted(str(value))}, but it must be a count, with no quotes or point."
     raise refusal(Cause.MODEL_CONFIG_INVALID, message, "Restore the model's own value.", str(path))

@@ -49,7 +49,7 @@ class Download:
         if self._process:
             self._process.terminate()
 
-    def missing(self) -> int:
+    def missing_bytes(self) -> int:
         """Return the bytes of the files that are not yet whole."""
         return sum(self._missing_files().values())
 
@@ -57,18 +57,18 @@ class Download:
     def has_all_files(self) -> bool:
         return bool(self.commit) and not self._missing_files()
 
-    def _done(self) -> int:
+    def _bytes_here(self) -> int:
         """Return the bytes that are here. The first file that is missing is the one under way."""
         missing = list(self._missing_files().values())
         under_way = min(self._model.unfinished_bytes(), missing[0]) if missing else 0
         return sum(self._sizes.values()) - sum(missing) + under_way
 
     def progress(self) -> ConditionError:
-        return hub_findings.progress(self._model, self.commit, self._sizes, *self.extent())
+        return hub_findings.progress(self._model, self.commit, self._sizes, *self.downloaded())
 
-    def extent(self) -> tuple[int, int]:
+    def downloaded(self) -> tuple[int, int]:
         """Return the whole files and the bytes that are here."""
-        return len(self._sizes) - len(self._missing_files()), self._done()
+        return len(self._sizes) - len(self._missing_files()), self._bytes_here()
 
     def _missing_files(self) -> dict[str, int]:
         folder = self._model.snapshot(self.commit)
@@ -90,7 +90,7 @@ class Download:
                 cwd="/",
                 start_new_session=True,
             ) as self._process:
-                last = self._converse(self._process)
+                last = self._exchange_lines(self._process)
                 if self._process.wait() or not self.commit:
                     raise hub_findings.failure(model, last, python)
             model.note_commit(self.commit)
@@ -107,7 +107,7 @@ class Download:
         finally:
             self.ended_at = time.monotonic()
 
-    def _converse(self, process: "subprocess.Popen[bytes]") -> Report:
+    def _exchange_lines(self, process: "subprocess.Popen[bytes]") -> Report:
         """Tell the program which files are wanted, and return its last report."""
         assert process.stdin
         assert process.stdout
@@ -130,8 +130,8 @@ class Download:
         }
         self.commit, cache = report.commit, self._model.cache
         existing = next(each for each in (cache, *cache.parents) if os.path.exists(each))
-        if self.missing() > shutil.disk_usage(existing).free:
-            raise hub_findings.too_large(self._model, self.missing())
+        if self.missing_bytes() > shutil.disk_usage(existing).free:
+            raise hub_findings.too_large(self._model, self.missing_bytes())
         return list(self._missing_files())
 
 

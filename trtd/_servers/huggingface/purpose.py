@@ -1,4 +1,4 @@
-"""Tells a model that does not continue a text, and so would load and then fail every probe."""
+"""Warns of a model that does not continue a text. It would load, and then fail every probe."""
 
 import re
 from collections.abc import Iterator
@@ -7,7 +7,7 @@ from trtd._causes import Cause
 from trtd._findings import Finding
 from trtd._servers.huggingface.config import ModelConfig
 from trtd._servers.huggingface.folder import Folder
-from trtd._servers.huggingface.settings import Settings
+from trtd._servers.huggingface.settings import ServerSettings
 
 _OTHER_TASK = re.compile(
     r"Classification|ForMaskedLM|ForQuestionAnswering|RewardModel|ForTextEncoding|EmbeddingModel"
@@ -15,7 +15,7 @@ _OTHER_TASK = re.compile(
 _OF_SENTENCE_TRANSFORMERS = "modules.json"  # vLLM then makes embeddings, whatever the architecture
 
 
-def review(listed: Folder, config: ModelConfig, settings: Settings) -> Iterator[Finding]:
+def review(listed: Folder, config: ModelConfig, settings: ServerSettings) -> Iterator[Finding]:
     if settings.has_any("runner", "hf_overrides", "hf_config_path"):
         return
     if config.is_encoder_decoder:

@@ -43,7 +43,7 @@ def _contents_of(model: HuggingFaceModel) -> Contents:
         samples = _WEIGHT_SAMPLES if name.endswith(_WEIGHT_SUFFIXES) else _SAMPLES
         with files.reading(path, Cause.MODEL_PATH_MISSING):
             opened[path] = samples, sampled_hash(path, samples)
-        if not model.commit:  # which says it all, while caches differ in the files that they hold
+        if not model.commit:  # a commit fixes the files, and caches may hold different extra ones
             parts[name] = opened[path][1]
     return Contents(_hash(parts), {name: _hash(part)[:12] for name, part in parts.items()}, opened)
 

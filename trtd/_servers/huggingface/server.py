@@ -12,8 +12,8 @@ from trtd._servers.huggingface.hub_cache import HubModel
 from trtd._servers.huggingface.model import HuggingFaceModel
 from trtd._servers.huggingface.needs import needs_of
 from trtd._servers.huggingface.options import Options
-from trtd._servers.huggingface.reader import Checkpoint
-from trtd._servers.huggingface.settings import Settings
+from trtd._servers.huggingface.reader import ModelFiles
+from trtd._servers.huggingface.settings import ServerSettings
 from trtd._servers.interface import Server, WatcherT
 from trtd._servers.reading import files
 from trtd._servers.reading.collector import FindingCollector
@@ -67,7 +67,7 @@ class HuggingFaceServer(Server[HuggingFaceModel, WatcherT]):
         """Return the files that are about to be replaced. Short ones were refused when read."""
         return list(folder.listing(model.folder).overwritten()) if model.folder else ()
 
-    def _settings(self, spec: Spec, collector: FindingCollector) -> Settings:
+    def _settings(self, spec: Spec, collector: FindingCollector) -> ServerSettings:
         given = Options()
         with collector.catching():
             given = options.read(spec.openai.options_file)
@@ -76,18 +76,18 @@ class HuggingFaceServer(Server[HuggingFaceModel, WatcherT]):
         with collector.catching():  # so that no waiver lets a secret into a command line
             if refused := errors(found):
                 raise TrtdError(*refused)
-        return Settings(spec, given)
+        return ServerSettings(spec, given)
 
     def _read(
-        self, settings: Settings, collector: FindingCollector, fetched: hub.Fetched | None
+        self, settings: ServerSettings, collector: FindingCollector, fetched: hub.Fetched | None
     ) -> HuggingFaceModel:
         spec, keys = settings.spec, settings.spec.openai
         path: Path | None
         if keys.is_from_hub:
-            path, commit, checkpoint = _read_from_cache(settings, collector, fetched)
+            path, commit, contents = _read_from_cache(settings, collector, fetched)
         else:
             path, commit = files.resolved(Path(keys.model)), ""
-            checkpoint = reader.read(path, settings, collector)
+            contents = reader.read(path, settings, collector)
         return HuggingFaceModel(
             findings=collector.conclude(),
             folder=path,
@@ -98,9 +98,9 @@ class HuggingFaceServer(Server[HuggingFaceModel, WatcherT]):
             expert_parallel=keys.expert_parallel,
             options=settings.options,
             probe=self.probe_for(spec, settings.options),
-            config=checkpoint.config,
-            files=checkpoint.files,
-            needs=needs_of(checkpoint.config, checkpoint.weight_bytes, settings),
+            config=contents.config,
+            files=contents.files,
+            needs=needs_of(contents.config, contents.weight_bytes, settings),
         )
 
 
@@ -114,8 +114,8 @@ def shape_of(spec: Spec) -> Shape:
 
 
 def _read_from_cache(
-    settings: Settings, collector: FindingCollector, fetched: hub.Fetched | None
-) -> tuple[Path | None, str, Checkpoint]:
+    settings: ServerSettings, collector: FindingCollector, fetched: hub.Fetched | None
+) -> tuple[Path | None, str, ModelFiles]:
     """Return the folder, if it is whole, with its commit. Only a daemon has `fetched` anything."""
     model = HubModel.of(settings.spec)
     commit = fetched.commit if fetched else model.known_commit()
@@ -124,7 +124,7 @@ def _read_from_cache(
     if is_whole:
         collector.add(fetched.warnings if fetched else ())
         return path, commit, reader.read(path, settings, collector)
-    so_far = reader.read_so_far(path, settings, collector) if commit else Checkpoint()
+    so_far = reader.read_so_far(path, settings, collector) if commit else ModelFiles()
     if fetched and fetched.obstacle:
         collector.conclude()
         raise fetched.obstacle

@@ -7,8 +7,8 @@ from trtd._spec.schema import Spec
 
 
 @dataclass(frozen=True)
-class Settings:
-    """A spec's `server_args` and options file together. Each server judges them by itself."""
+class ServerSettings:
+    """A spec's `server_args` and options file together. `review_settings` has judged them."""
 
     spec: Spec
     options: Options

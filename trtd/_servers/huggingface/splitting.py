@@ -5,14 +5,14 @@ from collections.abc import Iterator
 from trtd._causes import Cause
 from trtd._findings import Finding, Severity
 from trtd._servers.huggingface.config import ModelConfig
-from trtd._servers.huggingface.settings import Settings
+from trtd._servers.huggingface.settings import ServerSettings
 from trtd._words import alternatives, count
 
 _VOCABULARY_PADDING = 64  # vLLM rounds the vocabulary up to a multiple, whatever TP is
 _LARGEST_SUGGESTION = 256
 
 
-def review(config: ModelConfig, settings: Settings) -> Iterator[Finding]:
+def review(config: ModelConfig, settings: ServerSettings) -> Iterator[Finding]:
     if settings.has_any("hf_overrides", "hf_config_path", "model_kwargs"):
         return  # the server takes other sizes than the file's
     yield from _tensor_parallel(config, settings)
@@ -20,13 +20,13 @@ def review(config: ModelConfig, settings: Settings) -> Iterator[Finding]:
     yield from _expert_parallel(config, settings)
 
 
-def legal_sizes(config: ModelConfig, settings: Settings) -> list[int]:
+def legal_sizes(config: ModelConfig, settings: ServerSettings) -> list[int]:
     """Return the values of `tensor_parallel` that suit the model."""
     sizes = range(1, _LARGEST_SUGGESTION + 1)
     return [size for size in sizes if not _obstacle(config, settings, size)]
 
 
-def _tensor_parallel(config: ModelConfig, settings: Settings) -> Iterator[Finding]:
+def _tensor_parallel(config: ModelConfig, settings: ServerSettings) -> Iterator[Finding]:
     tp = settings.spec.openai.tensor_parallel
     if obstacle := _obstacle(config, settings, tp):
         legal = [str(size) for size in legal_sizes(config, settings)]
@@ -35,7 +35,7 @@ def _tensor_parallel(config: ModelConfig, settings: Settings) -> Iterator[Findin
         yield _finding(config, settings, "tensor_parallel", "error", message, remedy)
 
 
-def _obstacle(config: ModelConfig, settings: Settings, tp: int) -> str | None:
+def _obstacle(config: ModelConfig, settings: ServerSettings, tp: int) -> str | None:
     """Return what keeps that many ranks from sharing a layer."""
     if not settings.is_vllm and settings.get("enable_attention_dp"):
         return None  # each rank then has all heads, and requests of its own
@@ -52,7 +52,7 @@ def _obstacle(config: ModelConfig, settings: Settings, tp: int) -> str | None:
     return None
 
 
-def _pipeline_parallel(config: ModelConfig, settings: Settings) -> Iterator[Finding]:
+def _pipeline_parallel(config: ModelConfig, settings: ServerSettings) -> Iterator[Finding]:
     pp, layers = settings.spec.openai.pipeline_parallel, config.layers
     if 0 < layers < pp:
         message = f"`pipeline_parallel` is {pp}, but the model has only {count(layers, 'layer')}."
@@ -67,7 +67,7 @@ def _pipeline_parallel(config: ModelConfig, settings: Settings) -> Iterator[Find
         yield _finding(config, settings, "pipeline_parallel", "note", message, remedy)
 
 
-def _expert_parallel(config: ModelConfig, settings: Settings) -> Iterator[Finding]:
+def _expert_parallel(config: ModelConfig, settings: ServerSettings) -> Iterator[Finding]:
     ep, experts = settings.spec.openai.expert_parallel, config.experts
     severity: Severity
     if ep > 1 and config.is_dense:
@@ -90,7 +90,12 @@ def _expert_parallel(config: ModelConfig, settings: Settings) -> Iterator[Findin
 
 
 def _finding(
-    config: ModelConfig, settings: Settings, key: str, severity: Severity, message: str, remedy: str
+    config: ModelConfig,
+    settings: ServerSettings,
+    key: str,
+    severity: Severity,
+    message: str,
+    remedy: str,
 ) -> Finding:
     return Finding(
         cause=Cause.MODEL_CANNOT_BE_SPLIT,

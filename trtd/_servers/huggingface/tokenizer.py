@@ -9,7 +9,7 @@ from trtd._causes import Cause
 from trtd._findings import ConditionError, Finding
 from trtd._servers.huggingface import json_file, names
 from trtd._servers.huggingface.folder import Folder
-from trtd._servers.huggingface.settings import Settings
+from trtd._servers.huggingface.settings import ServerSettings
 from trtd._servers.reading import files
 
 _FAST = "tokenizer.json"
@@ -21,7 +21,7 @@ _TEMPLATES = ("chat_template.jinja", "chat_template.json", f"{names.TEMPLATE_FOL
 _END_BYTES = 100
 
 
-def is_needed(settings: Settings) -> bool:
+def is_needed(settings: ServerSettings) -> bool:
     """Whether the server takes its tokenizer from the model's folder."""
     return not settings.has_any("tokenizer", "skip_tokenizer_init", "custom_tokenizer")
 
@@ -52,7 +52,9 @@ def check_whole(path: Path) -> None:
         )
 
 
-def review_template(folder: Folder, settings: Settings, architecture: str) -> Iterator[Finding]:
+def review_template(
+    folder: Folder, settings: ServerSettings, architecture: str
+) -> Iterator[Finding]:
     """Warn if chats would fail. Raises TrtdError if the tokenizer's config cannot be read."""
     configs = (folder.files[name] for name in _matching(folder, _CONFIG, "processor_config.json"))
     templates = [

@@ -7,7 +7,7 @@ import msgspec
 from trtd._planning.model_facts import Probe
 from trtd._servers import probe_rules
 from trtd._servers.interface import ProbeError
-from trtd._servers.openai.evidence import ANSWERED
+from trtd._servers.openai.metrics import ANSWERED
 
 ROUTE = "/v1/completions"  # unlike a chat, it needs no template
 

@@ -15,7 +15,7 @@ _CLIENT_INTERVAL = 0.2
 
 
 async def until_no_client(server: Process, watcher: OpenAiWatcher) -> None:
-    """Wait before the signal, for a server that would drop its requests. It closes idle ones."""
+    """Wait until no client is connected, for a server that would drop its requests at SIGTERM."""
     while await watcher.connections() and not await server.exits_within(_CLIENT_INTERVAL):
         pass
 

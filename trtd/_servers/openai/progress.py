@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 from trtd._core.config import PROBE_INTERVAL
 from trtd._servers import probe_rules
 from trtd._servers.openai import traffic
-from trtd._servers.openai.evidence import Counts
+from trtd._servers.openai.metrics import Counts
 
 # Seconds. Counters show the engine's work, and only a probe shows that its answers get out.
 _LONGEST_WITHOUT_PROBE = 10.0
@@ -35,8 +35,10 @@ class ProgressTracker:
     last: Sample = field(default_factory=Sample)
     uncounted_probes: int = 0  # answered since the counters were last read
     holds_client_requests: bool = False
-    errors_come_late: bool = False  # as the last probe's did, so that they look like answers
-    answers_fail: bool = False  # as the probe's did, so that the engine may work in vain
+    # The last probe's error came late. So a client's late answer may be an error too.
+    errors_come_late: bool = False
+    # The last probe was taken and then failed. So the counters may show work that reaches nobody.
+    answers_fail: bool = False
     progress_at: float = -math.inf
     client_progress_at: float = -math.inf
     proof_at: float = -math.inf  # of the last progress for a client that cannot have been an error
@@ -72,7 +74,7 @@ def after_sample(
         # Counts from before a failed read are dropped: what they have gained since may be old.
         last=sample,
         uncounted_probes=0,
-        # A probe that is about to be refused is not among those held, so a tie changes nothing.
+        # An open probe may or may not be among those held, so in doubt the last value stays.
         holds_client_requests=held > (0 if tracker.holds_client_requests else open_probes),
     )
     if not tracker.has_served:
@@ -91,7 +93,7 @@ def after_sample(
 
 
 def wants_closed_connections(tracker: ProgressTracker) -> bool:
-    """Whether a request waits whose answer only its connection can show, and perhaps as it ends."""
+    """Whether only a connection can show a waiting request's answer. It may close right after."""
     is_counted = tracker.counts_tokens or tracker.counts_answers
     is_waiting = traffic.waiting_requests(tracker.last.connections) > 0
     return is_waiting and not (is_counted and _has_counts(tracker, tracker.last))

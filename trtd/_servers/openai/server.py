@@ -12,7 +12,7 @@ from trtd._servers.huggingface.options import Options
 from trtd._servers.huggingface.server import HuggingFaceServer
 from trtd._servers.interface import HeldConnections, Prober
 from trtd._servers.openai import drain
-from trtd._servers.openai.evidence import Evidence
+from trtd._servers.openai.metrics import MetricNames
 from trtd._servers.openai.watcher import OpenAiWatcher
 from trtd._servers.snapshot import ModelOutline
 from trtd._spec.schema import Spec
@@ -24,7 +24,7 @@ class OpenAiServer(HuggingFaceServer[OpenAiWatcher]):
     Its command must make it finish the requests in flight at SIGTERM, with no limit of its own.
     """
 
-    evidence: Evidence
+    metric_names: MetricNames
     key_variable = ""  # from which it takes its API key, if it can have one
 
     @abstractmethod
@@ -51,7 +51,7 @@ class OpenAiServer(HuggingFaceServer[OpenAiWatcher]):
         env: Mapping[str, str],
     ) -> OpenAiWatcher:
         return OpenAiWatcher(
-            spec, head, host, probe=model.probe, evidence=self.evidence, key=self._key(env)
+            spec, head, host, probe=model.probe, metric_names=self.metric_names, key=self._key(env)
         )
 
     def prober(self, endpoints: Endpoints, env: Mapping[str, str]) -> Prober:

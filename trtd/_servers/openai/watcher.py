@@ -13,7 +13,7 @@ from trtd._planning.model_facts import Probe
 from trtd._servers.interface import ProbeError, Prober
 from trtd._servers.openai import progress
 from trtd._servers.openai.completion import FailedAnswerError, FullQueueError
-from trtd._servers.openai.evidence import Counts, Evidence, parse
+from trtd._servers.openai.metrics import Counts, MetricNames, parse
 from trtd._servers.openai.progress import Sample
 from trtd._servers.watching import SamplingWatcher
 from trtd._spec.addresses import listen_address
@@ -26,12 +26,12 @@ class OpenAiWatcher(SamplingWatcher[progress.ProgressTracker, Sample]):
     _rules = progress
 
     def __init__(
-        self, spec: Spec, head: str, host: str, *, probe: Probe, evidence: Evidence, key: str
+        self, spec: Spec, head: str, host: str, *, probe: Probe, metric_names: MetricNames, key: str
     ) -> None:
         self._port = spec.ports.http
         self._local_address = listen_address(spec, head) if head == host else None
-        self._probe, self._evidence, self._key = probe, evidence, key
-        self._route = evidence.route
+        self._probe, self._metric_names, self._key = probe, metric_names, key
+        self._route = metric_names.route
         self._closed: connections.ClosedConnections | None = None
         # Another member asks only about a generation that has served.
         tracker = progress.ProgressTracker(has_served=head != host)
@@ -78,7 +78,7 @@ class OpenAiWatcher(SamplingWatcher[progress.ProgressTracker, Sample]):
         return has_progressed
 
     def _hear_closed(self, *, wanted: bool) -> None:
-        """Listen only while it is needed, since every socket of the host is reported."""
+        """Start or stop hearing of closed connections. The kernel reports all of the host's."""
         if self._closed and not wanted:
             self._closed.close()
             self._closed = None
@@ -96,7 +96,7 @@ class OpenAiWatcher(SamplingWatcher[progress.ProgressTracker, Sample]):
         except client.NoSuchRouteError:
             self._route = text = None  # it will not appear, and each try is a line in the log
         with contextlib.suppress(ValueError):
-            return None if text is None else parse(text, self._evidence)
+            return None if text is None else parse(text, self._metric_names)
         return None
 
     def _next_probe(self) -> Probe:

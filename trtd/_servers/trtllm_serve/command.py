@@ -9,13 +9,13 @@ from trtd._servers.huggingface.model import HuggingFaceModel
 from trtd._servers.interface import RankCommand
 from trtd._servers.tensorrt_llm import variables
 from trtd._servers.trtllm_serve import options_copy, settings
-from trtd._servers.trtllm_serve.release import Release
+from trtd._servers.trtllm_serve.release import Features
 from trtd._spec.addresses import listen_address
 from trtd._spec.schema import Spec
 
 
 def server_arguments(
-    spec: Spec, model: HuggingFaceModel, layout: Layout, release: Release, scratch: Scratch
+    spec: Spec, model: HuggingFaceModel, layout: Layout, release: Features, scratch: Scratch
 ) -> tuple[str, ...]:
     """Return all that follows the server's program. Only the short flags are in every release."""
     copy = options_copy.path(scratch, with_metrics=release.has_metrics)
@@ -43,7 +43,7 @@ def rank_commands(
     scratch: Scratch,
     site_variables: Set[str],
 ) -> tuple[RankCommand, ...]:
-    """`server` is the server's whole command, and `path` has PATH if the ranks need their own."""
+    """Return the commands that put `server` behind the launcher. `path` may set their PATH."""
     placement = layout.placement(host)
     defaults = {
         **variables.for_llm_api(layout, placement, scratch),
@@ -66,8 +66,8 @@ def rank_commands(
     )
 
 
-def _default_flags(spec: Spec, model: HuggingFaceModel, release: Release) -> Iterator[str]:
-    """Yield those that the user has not set. In some releases a flag would beat the file."""
+def _default_flags(spec: Spec, model: HuggingFaceModel, release: Features) -> Iterator[str]:
+    """Yield the defaults that the user has not set. In some releases a flag beats the file."""
     defaults = {}
     if release.takes_backend:
         defaults["backend"] = "pytorch"  # 0.20 would first build an engine

@@ -14,7 +14,7 @@ from trtd._servers.huggingface.options import Options
 from trtd._servers.interface import Installation
 from trtd._servers.tensorrt_llm import known_options
 from trtd._servers.trtllm_serve import release
-from trtd._servers.trtllm_serve.release import Release
+from trtd._servers.trtllm_serve.release import Features
 from trtd._spec.schema import Spec
 from trtd._words import quoted
 
@@ -39,9 +39,9 @@ def own_path(spec: Spec) -> dict[str, str]:
     return {}
 
 
-def installed_release(spec: Spec) -> Release:
+def installed_release(spec: Spec) -> Features:
     _, package = _python_and_package({**programs.environment(spec), **own_path(spec)})
-    return release.read(package.folder) if package else Release()
+    return release.read(package.folder) if package else Features()
 
 
 def review(spec: Spec, model: HuggingFaceModel | None, env: Mapping[str, str]) -> Installation:

@@ -18,7 +18,7 @@ def path(scratch: Scratch, *, with_metrics: bool) -> Path:
 
 
 def write(options: Options, gpus_per_node: int, scratch: Scratch) -> None:
-    """Write both kinds, for the command to choose from. A release refuses a key that it lacks."""
+    """Write a copy with metrics and one without, since a release refuses a key that it lacks."""
     values = {**options.values, _PER_NODE: gpus_per_node}
     for with_metrics, defaults in ((False, {}), (True, {"return_perf_metrics": True})):
         text = yaml.safe_dump(defaults | values, sort_keys=False)

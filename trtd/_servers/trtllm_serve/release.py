@@ -15,8 +15,8 @@ METRICS_ROUTE = "/prometheus/metrics"
 
 
 @dataclass(frozen=True, kw_only=True)
-class Release:
-    """What differs between releases. The defaults suit all, and so one that cannot be read."""
+class Features:
+    """What differs between releases. The defaults work with any, and serve for an unknown one."""
 
     has_metrics: bool = False  # METRICS_ROUTE, if `return_perf_metrics` is on
     takes_backend: bool = True  # --backend, which is deprecated
@@ -25,18 +25,18 @@ class Release:
     reuses_address: bool = False  # it binds its port with SO_REUSEADDR
 
 
-def read(package: Path) -> Release:
+def read(package: Path) -> Features:
     """Read it from tensorrt_llm's folder. It blocks."""
     with contextlib.suppress(OSError, SyntaxError, ValueError, RecursionError):
         return _of_source(*((package / each).read_bytes() for each in (COMMAND_FILE, _ROUTES_FILE)))
-    return Release()
+    return Features()
 
 
 @functools.lru_cache(maxsize=2)
-def _of_source(command: bytes, routes: bytes) -> Release:
+def _of_source(command: bytes, routes: bytes) -> Features:
     module = ast.parse(command)
     texts = {each.value for each in ast.walk(module) if isinstance(each, ast.Constant)}
-    return Release(
+    return Features(
         has_metrics=METRICS_ROUTE.encode() in routes,
         takes_backend="--backend" in texts,
         takes_name="--served_model_name" in texts,

@@ -12,7 +12,7 @@ from trtd._planning.names import Scratch
 from trtd._servers.huggingface.model import HuggingFaceModel
 from trtd._servers.huggingface.options import Options
 from trtd._servers.interface import Installation, RankCommand, VitalProcess
-from trtd._servers.openai.evidence import Evidence
+from trtd._servers.openai.metrics import MetricNames
 from trtd._servers.openai.server import OpenAiServer
 from trtd._servers.tensorrt_llm import nodes
 from trtd._servers.tensorrt_llm.fatal_lines import TENSORRT_LLM
@@ -26,7 +26,7 @@ class TrtllmServeServer(OpenAiServer):
 
     fatal_lines = TENSORRT_LLM
     # Never /metrics: a read of that removes its records, and stalls every stream.
-    evidence = Evidence(
+    metric_names = MetricNames(
         route=release.METRICS_ROUTE,
         answers=("trtllm_request_success_total", "request_success_total"),
     )

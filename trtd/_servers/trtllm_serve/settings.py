@@ -1,15 +1,16 @@
-"""Reads the options in `server_args` and the options file, and refuses those that cannot stay.
+"""Reads the options in `server_args` and the options file, and refuses unsuitable ones.
 
 The file beats the flags in some releases and yields to them in others, so whatever trtd relies on
-must be the same in both. No message quotes a value, since it may be a secret.
+must be the same in both.
 """
 
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from trtd._causes import Cause
-from trtd._findings import Finding, Severity
+from trtd._findings import Finding
 from trtd._servers.huggingface.options import Options
+from trtd._servers.openai import user_options
+from trtd._servers.openai.user_options import CONTROLLED, MORE_RANKS, Objection, UserOption
 from trtd._spec.schema import Spec
 from trtd._words import printable
 
@@ -22,19 +23,17 @@ _ALIASES = {
     "hf_revision": "revision",
     "config": "extra_llm_api_options",
 }
-_CONTROLLED = "which trtd must control"
 _NO_PROBE = "but trtd's probe sends text to /v1/completions, over HTTP"
 # Why each is refused, and the remedy.
 _REFUSED = {
-    **{
-        name: (_CONTROLLED, f"Remove it, and use `{key}` in the spec.")
-        for name, key in {
+    **user_options.replaced_by_keys(
+        {
             "revision": "model_revision",
             "extra_llm_api_options": "options_file",
             "host": "listen_address",
             "port": "http_port",
-        }.items()
-    },
+        }
+    ),
     "orchestrator_type": ("but trtd starts the ranks itself, with mpirun", "Remove it."),
     "openengine_endpoint": ("but trtd starts the engine itself", "Remove it."),
     **dict.fromkeys(
@@ -47,14 +46,11 @@ _AUTOMATIC = ("None", "null", "-1")
 _MOST_DIGITS = 9
 
 
-@dataclass(frozen=True)
-class Setting:
-    """One option that the user has given."""
+@dataclass(frozen=True, kw_only=True)
+class Setting(UserOption):
+    """One of trtllm-serve's options. Its name is the LLM API's, or else the flag's."""
 
-    name: str  # as the LLM API has it, or else as the flag does
     value: str
-    said: str  # starts a message: who has it, and how it is spelt there
-    where: str
     is_flag: bool
 
     @property
@@ -78,23 +74,23 @@ def beam_width(spec: Spec, options: Options) -> int:
 def review(spec: Spec, options: Options) -> Iterator[Finding]:
     for setting in read(spec, options):
         if objection := next(_objections(setting, spec), None):
-            yield _finding(setting, *objection)
+            yield setting.finding(*objection)
         if setting.name == "num_serve_frontends" and setting.number != 1:
             why = "but at a stop only the first of those processes finishes its requests"
-            yield _finding(setting, why, "Remove it, unless one is too slow.", "warning")
+            yield setting.finding(why, "Remove it, unless one is too slow.", "warning")
     widths = named(spec, options, "max_beam_width")
     if len({each.number for each in widths}) > 1:
         why = "which is given twice, with different values. The probe must ask for the right one"
-        yield _finding(widths[-1], why, "Keep one: which of them counts depends on the release.")
+        yield widths[-1].finding(why, "Keep one: which of them counts depends on the release.")
 
 
-def _objections(setting: Setting, spec: Spec) -> Iterator[tuple[str, str]]:
-    """Yield why the setting cannot stay, with a remedy. One that agrees with the spec may."""
+def _objections(setting: Setting, spec: Spec) -> Iterator[Objection]:
+    """Yield why the option is refused, with a remedy. One that agrees with the spec is allowed."""
     keys, name = spec.openai, setting.name
     if name in _REFUSED and setting.value not in _OFF:
         yield _REFUSED[name]
     if name == "model":  # it would beat the command's, which has its links resolved
-        yield _CONTROLLED, "Remove it: `model` in the spec names the model."
+        yield CONTROLLED, "Remove it: `model` in the spec names the model."
     if name == "served_model_name" and setting.value != keys.model_name:
         yield "which contradicts `model_name`", "Remove it, and set `model_name` in the spec."
     sizes = {
@@ -106,30 +102,20 @@ def _objections(setting: Setting, spec: Spec) -> Iterator[tuple[str, str]]:
         key, size = sizes[name]
         is_unset = key == "expert_parallel" and size == 1 and setting.value in _AUTOMATIC
         if setting.number != size and not is_unset:
-            yield f"which contradicts `{key}` = {size}", f"Remove it, and set `{key}` in the spec."
+            yield user_options.contradiction(key, size)
     if name == "context_parallel_size" and setting.number != 1:
-        why = "but trtd plans GPUs only for `tensor_parallel` times `pipeline_parallel` ranks"
-        yield why, "Remove it."
+        yield MORE_RANKS, "Remove it."
     if name == "gpus_per_node" and setting.is_flag:  # the file's is corrected in the copy
-        yield _CONTROLLED, "Remove it, and use `ranks_per_host` in the spec."
+        yield CONTROLLED, "Remove it, and use `ranks_per_host` in the spec."
     if name == "server_role" and setting.value.lower() not in ("context", "generation"):
         yield _NO_PROBE, "Remove it."
 
 
-def _finding(setting: Setting, why: str, remedy: str, severity: Severity = "error") -> Finding:
-    return Finding(
-        cause=Cause.SPEC_INVALID,
-        severity=severity,
-        where=setting.where,
-        message=f"{setting.said}, {why}.",
-        remedy=remedy,
-    )
-
-
 def _in_file(options: Options) -> Iterator[Setting]:
     for key, value in options.values.items():
-        said = f"The options file has `{printable(key)}`"
-        yield Setting(key, str(value), said, options.where(key), is_flag=False)
+        subject = f"The options file has `{printable(key)}`"
+        where = options.where(key)
+        yield Setting(name=key, value=str(value), subject=subject, where=where, is_flag=False)
 
 
 def _in_arguments(spec: Spec) -> Iterator[Setting]:
@@ -144,6 +130,7 @@ def _in_arguments(spec: Spec) -> Iterator[Setting]:
         if name == "set":
             name, _, value = value.partition("=")
             flag = f"--set {name}"
-        said = f"`server_args` has {printable(flag)}"
+        subject = f"`server_args` has {printable(flag)}"
         where = spec.openai.where("server_args")
-        yield Setting(_ALIASES.get(name, name), value.strip(), said, where, is_flag=True)
+        name = _ALIASES.get(name, name)
+        yield Setting(name=name, value=value.strip(), subject=subject, where=where, is_flag=True)

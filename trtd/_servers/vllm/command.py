@@ -79,7 +79,7 @@ def _gang_flags(spec: Spec, layout: Layout, host: str) -> Iterator[str]:
 def master_port(spec: Spec, head: str) -> int:
     """Return the port at which the hosts meet, which vLLM binds on every address.
 
-    So the heads of replicas on loopback, which share a machine, each take another of MPI's ports.
+    Heads of replicas on loopback share a machine, so each takes a different one of MPI's ports.
     """
     if spec.copy is None or not hostlist.is_loopback(head):
         return spec.ports.master

@@ -13,7 +13,7 @@ from trtd._servers.huggingface.model import HuggingFaceModel
 from trtd._servers.huggingface.options import Options
 from trtd._servers.interface import HeldConnections, Installation, RankCommand, VitalProcess, Worker
 from trtd._servers.openai import drain
-from trtd._servers.openai.evidence import Evidence
+from trtd._servers.openai.metrics import MetricNames
 from trtd._servers.openai.server import OpenAiServer
 from trtd._servers.openai.watcher import OpenAiWatcher
 from trtd._servers.vllm import command, installation, log_lines, processes, settings
@@ -33,7 +33,7 @@ class VllmServer(OpenAiServer):
     fatal_lines = log_lines.FATAL_LINES
     # Python's shared memory and semaphores, the CPU build's buffers, and the multimodal cache.
     stray_files = ("psm_*", "sem.mp-*", "*-cpushm*", "VLLM_OBJECT_STORAGE_SHM_BUFFER_*")
-    evidence = Evidence(
+    metric_names = MetricNames(
         route="/metrics",
         tokens=("vllm:generation_tokens_total",),
         answers=("vllm:request_success_total",),
@@ -110,7 +110,7 @@ class VllmServer(OpenAiServer):
         tasks: Tasks,
         held: HeldConnections,
     ) -> None:
-        """At SIGTERM, several API servers leave the engine at once, which fails their requests."""
+        """With several API servers, wait for the clients first: SIGTERM would fail them."""
         if await in_thread(lambda: processes.has_api_servers(server.pid)):
             await drain.until_no_client(server, watcher)
         await super().drain(spec, server, watcher, tasks, held)

@@ -1,7 +1,7 @@
-"""Reads vLLM's options in `server_args` and the options file, and refuses those that cannot stay.
+"""Reads vLLM's options in `server_args` and the options file, and refuses unsuitable ones.
 
 vLLM takes underscores for dashes, any unique start of a flag for the flag, and each key of the file
-as a flag. No message quotes a value, since it may be a secret.
+as a flag.
 """
 
 import re
@@ -11,6 +11,8 @@ from dataclasses import dataclass
 from trtd._causes import Cause
 from trtd._findings import Finding
 from trtd._servers.huggingface.options import Options
+from trtd._servers.openai import user_options
+from trtd._servers.openai.user_options import CONTROLLED, MORE_RANKS, Objection, UserOption
 from trtd._spec.schema import Spec
 from trtd._words import printable
 
@@ -32,16 +34,13 @@ _SHORT = {
     "-dpe": "data-parallel-external-lb",
     "-dpm": "data-parallel-multi-port-external-lb",
 }
-_CONTROLLED = "which trtd must control"
 _SECRET = "but a secret must not be in a command line or a log"
 _NO_PROBE = "but trtd's probe sends text to /v1/completions, over plain HTTP"
-_MORE_RANKS = "but trtd plans GPUs only for `tensor_parallel` times `pipeline_parallel` ranks"
-_ONE_COPY = "Remove it. For another copy of the model, start another deployment."
+_ONE_COPY = "Remove it. For another copy of the model, set `replicas` in the spec."
 # Why each is refused, and the remedy.
 _REFUSED = {
-    **{
-        name: (_CONTROLLED, f"Remove it, and use `{key}` in the spec.")
-        for name, key in {
+    **user_options.replaced_by_keys(
+        {
             "model": "model",
             "revision": "model_revision",
             "config": "options_file",
@@ -53,9 +52,9 @@ _REFUSED = {
             "nnodes": "ranks_per_host",
             "device-ids": "gpus",
             "shutdown-timeout": "stop_timeout",
-        }.items()
-    },
-    **dict.fromkeys(("node-rank", "headless"), (_CONTROLLED, "Remove it.")),
+        }
+    ),
+    **dict.fromkeys(("node-rank", "headless"), (CONTROLLED, "Remove it.")),
     "api-key": (_SECRET, f"Remove it, and set {KEY_VARIABLE} in the spec's `env_file`."),
     "hf-token": (_SECRET, "Remove it, and set HF_TOKEN in the spec's `env_file`."),
     **dict.fromkeys(
@@ -68,19 +67,16 @@ _REFUSED = {
             *("data-parallel-rank", "data-parallel-start-rank", "data-parallel-hybrid-lb"),
             *("data-parallel-external-lb", "data-parallel-multi-port-external-lb"),
         ),
-        (_MORE_RANKS, _ONE_COPY),
+        (MORE_RANKS, _ONE_COPY),
     ),
 }
 
 
-@dataclass(frozen=True)
-class Setting:
-    """One option that the user has given."""
+@dataclass(frozen=True, kw_only=True)
+class Setting(UserOption):
+    """One of vLLM's options. Its name has dashes only, and may be abbreviated."""
 
-    name: str  # in full, or as far as it was written, with dashes only
     values: tuple[str, ...]
-    said: str  # starts a message: who has it, and how it is spelt there
-    where: str
 
     def means(self, name: str) -> bool:
         return bool(self.name) and name.startswith(self.name)
@@ -97,11 +93,7 @@ def has(spec: Spec, options: Options, name: str) -> bool:
 def review(spec: Spec, options: Options) -> Iterator[Finding]:
     for setting in read(spec, options):
         if objection := next(_objections(setting, spec), None):
-            why, remedy = objection
-            message = f"{setting.said}, {why}."
-            yield Finding(
-                cause=Cause.SPEC_INVALID, where=setting.where, message=message, remedy=remedy
-            )
+            yield setting.finding(*objection)
     if ADDRESS_VARIABLE in spec.env and len(spec.hosts) > 1:
         yield Finding(
             cause=Cause.SPEC_INVALID,
@@ -111,31 +103,30 @@ def review(spec: Spec, options: Options) -> Iterator[Finding]:
         )
 
 
-def _objections(setting: Setting, spec: Spec) -> Iterator[tuple[str, str]]:
-    """Yield why the setting cannot stay, with a remedy. One that agrees with the spec may."""
+def _objections(setting: Setting, spec: Spec) -> Iterator[Objection]:
+    """Yield why the option is refused, with a remedy. One that agrees with the spec is allowed."""
     keys, values = spec.openai, set(setting.values)
-    if values != {"False"}:  # in the file, that leaves a switch off
+    is_on = values != {"False"}  # in the file, that value leaves a switch off
+    if is_on:
         yield from (objection for name, objection in _REFUSED.items() if setting.means(name))
     sizes = {"tensor_parallel": keys.tensor_parallel, "pipeline_parallel": keys.pipeline_parallel}
     for key, size in sizes.items():
         if setting.means(f"{key.replace('_', '-')}-size") and values != {str(size)}:
-            yield f"which contradicts `{key}` = {size}", f"Remove it, and set `{key}` in the spec."
-    is_on = values != {"False"}
+            yield user_options.contradiction(key, size)
     for name, wanted in (("enable-expert-parallel", is_on), ("no-enable-expert-parallel", False)):
         if (
             setting.means(name)
             and keys.tensor_parallel > 1
             and wanted != (keys.expert_parallel > 1)
         ):
-            why = f"which contradicts `expert_parallel` = {keys.expert_parallel}"
-            yield why, "Remove it, and set `expert_parallel` in the spec."
+            yield user_options.contradiction("expert_parallel", keys.expert_parallel)
     if setting.means("served-model-name") and keys.model_name not in values:
         why = "which lacks the spec's `model_name`"
         yield why, "Set `model_name` in the spec to one of these names."
     allowed = {
-        "data-parallel-size": ({"1"}, _MORE_RANKS, _ONE_COPY),
-        "prefill-context-parallel-size": ({"1"}, _MORE_RANKS, "Remove it."),
-        "distributed-executor-backend": ({"mp"}, _CONTROLLED, "Remove it: trtd needs no Ray."),
+        "data-parallel-size": ({"1"}, MORE_RANKS, _ONE_COPY),
+        "prefill-context-parallel-size": ({"1"}, MORE_RANKS, "Remove it."),
+        "distributed-executor-backend": ({"mp"}, CONTROLLED, "Remove it: trtd needs no Ray."),
         "runner": ({"auto", "generate"}, _NO_PROBE, "Serve a model that generates text."),
     }
     for name, (harmless, why, remedy) in allowed.items():
@@ -146,8 +137,9 @@ def _objections(setting: Setting, spec: Spec) -> Iterator[tuple[str, str]]:
 def _in_file(options: Options) -> Iterator[Setting]:
     for key, value in options.values.items():
         values = tuple(map(str, value if isinstance(value, list) else [value]))
-        said = f"The options file has `{printable(key.partition('=')[0])}`"
-        yield Setting(key.partition("=")[0].replace("_", "-"), values, said, options.where(key))
+        subject = f"The options file has `{printable(key.partition('=')[0])}`"
+        name = key.partition("=")[0].replace("_", "-")
+        yield Setting(name=name, values=values, subject=subject, where=options.where(key))
 
 
 def _in_arguments(spec: Spec) -> Iterator[Setting]:
@@ -162,5 +154,6 @@ def _in_arguments(spec: Spec) -> Iterator[Setting]:
             flags[-1][1].append(argument)
     for flag, values in flags:
         name = flag[2:].replace("_", "-") if flag.startswith("--") else _SHORT.get(flag, "")
-        said = f"`server_args` has {printable(flag)}"
-        yield Setting(name, tuple(values), said, spec.openai.where("server_args"))
+        subject = f"`server_args` has {printable(flag)}"
+        where = spec.openai.where("server_args")
+        yield Setting(name=name, values=tuple(values), subject=subject, where=where)

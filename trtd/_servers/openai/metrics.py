@@ -9,8 +9,8 @@ ANSWERED = ("stop", "length")  # the reasons for a request's end, other than an 
 
 
 @dataclass(frozen=True, kw_only=True)
-class Evidence:
-    """Where one kind of server shows its work. Names are those of samples, so with any `_total`.
+class MetricNames:
+    """Where one kind of server shows its work. The names are samples', with any `_total`.
 
     All samples of all the names in a field are added up, so it may list each release's spelling.
     """
@@ -30,9 +30,9 @@ class Counts:
     requests: float = 0
 
 
-def parse(text: str, evidence: Evidence) -> Counts:
+def parse(text: str, names: MetricNames) -> Counts:
     """Return the counts in Prometheus text. Raises ValueError."""
-    wanted = (*evidence.tokens, *evidence.answers, *evidence.requests)
+    wanted = (*names.tokens, *names.answers, *names.requests)
     lines = (line for line in text.splitlines() if line.startswith(wanted))
     samples = [
         sample
@@ -42,11 +42,11 @@ def parse(text: str, evidence: Evidence) -> Counts:
         and sample.labels.get("finished_reason", ANSWERED[0]) in ANSWERED
     ]
 
-    def total(names: tuple[str, ...]) -> float:
-        return sum(sample.value for sample in samples if sample.name in names)
+    def total(field: tuple[str, ...]) -> float:
+        return sum(sample.value for sample in samples if sample.name in field)
 
     return Counts(
-        tokens=total(evidence.tokens),
-        answers=total(evidence.answers),
-        requests=total(evidence.requests),
+        tokens=total(names.tokens),
+        answers=total(names.answers),
+        requests=total(names.requests),
     )
