@@ -8,6 +8,7 @@ from tests.cluster.loopback import causes, roles
 from tests.cluster.updates import refusal, reload, undisturbed
 from tests.hosts import waiting
 from tests.inprocess.stand_in_ranks import answer_of, break_model
+from trtd._core.member import surveys
 from trtd._host.folders import socket_pattern
 
 
@@ -75,6 +76,21 @@ def test_nothing_is_stopped_for_a_launch_that_could_not_work(deploy):
     status = json.loads(deployment.trtctl("restart", deployment.spec, "--json"))
     launch_inputs = deployment.ranks.find(status, 1).launch.context.launch_inputs
     assert launch_inputs.secrets["HF_TOKEN"] == "def67890"
+
+
+def test_a_spare_launches_with_the_env_file_that_a_drain_has_checked(deploy, monkeypatch):
+    for interval in ("INTERVAL", "INTERVAL_WHILE_SERVING"):
+        monkeypatch.setattr(surveys, interval, 3600)  # no regular survey comes to its help
+    deployment = deploy(ranks=2, spares=1, env_file="secrets.env")
+    secrets, (_, worker, spare) = deployment.folder / "secrets.env", deployment.hosts
+    secrets.write_text("HF_TOKEN=abc12345\n")
+    deployment.start().serving()
+    deployment.until(lambda status: roles(status)[spare] == "spare", "the spare's inventory")
+
+    secrets.write_text("HF_TOKEN=def67890\n")
+    deployment.trtctl("drain", worker, deployment.spec)
+    context = deployment.ranks.find(deployment.serving(after=1), 1).launch.context
+    assert (context.host, context.launch_inputs.secrets["HF_TOKEN"]) == (spare, "def67890")
     assert deployment.ranks.loads == 2
 
 

@@ -15,6 +15,7 @@ from trtd._findings import Finding, TrtdError
 
 QUICK_SECONDS = 1.5  # for a question that needs no survey
 SURVEY_SECONDS = 100.0  # beyond the deadlines of a survey
+_OWN_SURVEY_SECONDS = 5.0  # once the check itself has ended
 
 
 class LaunchCheck:
@@ -45,12 +46,15 @@ class LaunchCheck:
 
     async def obey(self, order: CheckLaunch) -> LaunchChecked:
         shell = self._shell
+        # A spare launches with what its own last survey has read, such as `env_file`.
+        surveyed = self._tasks.start(shell.surveys.refresh())
         own = shell.occupied()
         snapshot = await staging.snapshot_of(
             partial(shell.snapshots.find, shell.spec, order.launch_config)
         )
         shell.snapshots.put(order.launch_config.key, snapshot)
         inventory = await staging.inventory_for(shell.spec, shell.host, snapshot, own)
+        await asyncio.wait([surveyed], timeout=_OWN_SURVEY_SECONDS)
         persistent = shell.node.member.persistent
         return LaunchChecked(
             inventory=inventory,
