@@ -6,6 +6,7 @@ from typing import Literal
 import msgspec
 
 from trtd._causes import Cause
+from trtd._words import sentences
 
 Severity = Literal["error", "warning", "note"]
 _SEVERITIES: tuple[Severity, ...] = ("error", "warning", "note")
@@ -31,7 +32,7 @@ class TrtdError(Exception):
     """An error that an operator can fix. It is shown as findings, never as a traceback."""
 
     def __init__(self, *findings: Finding) -> None:
-        super().__init__(" ".join(map(str, findings)))
+        super().__init__(sentences(*findings))
         self.findings = findings
 
 

@@ -13,6 +13,13 @@ def alternatives(items: Sequence[str]) -> str:
     return items[0] if len(items) == 1 else f"{', '.join(items[:-1])} or {items[-1]}"
 
 
+def sentences(*parts: object) -> str:
+    """Join them with blanks. One that ends in a quoted log line first gets a full stop."""
+    texts = list(map(str, parts))
+    ended = (each if each.endswith((".", "!", "?")) else f"{each}." for each in texts[:-1])
+    return " ".join([*ended, *texts[-1:]])
+
+
 def spans(numbers: Sequence[int]) -> str:
     """Return the numbers with their runs folded, as in 0-3,6."""
     runs: list[list[int]] = []

@@ -265,6 +265,19 @@ def test_each_rollback_goes_one_revision_further_back_and_stays():
     assert blamed(world) == []
 
 
+def test_the_summary_tells_a_rollback_from_a_reload():
+    world, job = serving(3)
+    for command, order in (
+        ("reload", lambda: world.reload("second")),
+        ("rollback", world.roll_back),
+    ):
+        order()
+        until_state(world, "h1", "stopping")
+        assert world.status("h1").summary.endswith(f", since a {command} replaces it.")
+        job = until_next(world, job)
+        world.run(3)
+
+
 def test_a_rollback_ends_the_load_of_a_reload():
     world, job = serving(3)
     world.model.load = (1000, 1000)

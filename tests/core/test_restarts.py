@@ -7,6 +7,7 @@ from tests.simulation.job import finding
 from tests.simulation.world import World
 from trtd._core import events
 from trtd._core.config import CLAIM_TIMEOUT, SETTLE_TIME, TEARDOWN_TIMEOUT
+from trtd._findings import Finding
 from trtd._spec.schema import Restarts, Timeouts
 
 
@@ -50,6 +51,16 @@ def test_the_latest_error_of_a_streak_is_shown_and_the_first_stays_visible():
     assert status.summary.endswith(
         "The latest: h3: Simulated: rank-exited. The first: h2: Simulated: rank-killed."
     )
+
+
+def test_an_error_that_ends_in_a_log_line_does_not_run_into_the_next_sentence(monkeypatch):
+    def quoting(cause):
+        return Finding(cause=cause, message="Its log says: no good", remedy="Fix it.")
+
+    monkeypatch.setattr("tests.simulation.job.finding", quoting)
+    world = crash_loop(4)
+    until_state(world, "h2", "backoff")
+    assert world.status("h2").summary.endswith("Its log says: no good. The first: the same.")
 
 
 @pytest.mark.parametrize("order", [events.RetryAsked(), events.RestartAsked()])

@@ -30,7 +30,7 @@ from trtd._findings import Finding, by_importance, errors
 from trtd._planning.inventory import Gpu
 from trtd._planning.planner import merge
 from trtd._spec.hostlist import fold
-from trtd._words import count, spans
+from trtd._words import count, sentences, spans
 
 # The deployment's state is that of its replica which comes first here.
 _BEST_FIRST: tuple[LiveState, ...] = (
@@ -238,7 +238,8 @@ def _of_copies(copies: Sequence[ObservedCopy]) -> Iterator[Finding]:
                 replicas.setdefault(finding, set()).add(each.copy.replica)
     for finding, numbers in replicas.items():
         whose = f"replica{'s' * (len(numbers) > 1)} {spans(sorted(numbers))}"
-        yield msgspec.structs.replace(finding, message=f"{finding.message} This concerns {whose}.")
+        message = sentences(finding.message, f"This concerns {whose}.")
+        yield msgspec.structs.replace(finding, message=message)
 
 
 def _of_the_pool(
@@ -312,4 +313,4 @@ def _sentence(
         parts.append(f"Replica {other.replica}: {other.summary}")
     elif other:
         parts += map(str, [each for each in findings if each.severity != "note"][:2])
-    return " ".join(parts)
+    return sentences(*parts)

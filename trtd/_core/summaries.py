@@ -15,7 +15,7 @@ from trtd._core.view import (
 from trtd._findings import Finding, by_importance, errors
 from trtd._planning.names import Generation
 from trtd._spec.hostlist import fold
-from trtd._words import count
+from trtd._words import count, sentences
 
 
 def of_head(
@@ -95,9 +95,10 @@ def _backoff(last: Incident, config: Config) -> str:
     is_spent = last.streak - last.hosts_lost > config.restarts.budget
     spent = ", which spends the restart budget" if is_spent else ""
     first = "the same." if last.first_error == last.fault.finding else last.first_error
-    return (
-        f"Backing off for {seconds:g} s after {last.streak} failures in a row{spent}. "
-        f"The latest: {last.fault.finding} The first: {first}"
+    return sentences(
+        f"Backing off for {seconds:g} s after {last.streak} failures in a row{spent}.",
+        f"The latest: {last.fault.finding}",
+        f"The first: {first}",
     )
 
 
@@ -130,4 +131,4 @@ def _waiting(head: Head, config: Config, obstacles: tuple[Finding, ...], now: fl
     relevant = [
         finding for finding in by_importance(obstacles) if finding.cause != Cause.HOST_ABSENT
     ]
-    return " ".join([opening, *map(str, relevant[:2])])
+    return sentences(opening, *relevant[:2])

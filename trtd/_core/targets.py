@@ -72,6 +72,11 @@ class Target(msgspec.Struct, frozen=True, kw_only=True):
         return self.after, self.serial
 
     @property
+    def is_rollback(self) -> bool:
+        """Whether it is an operator's rollback that is still on trial."""
+        return self.on_trial and bool(self.rejected)
+
+    @property
     def trial_id(self) -> str:
         """What the end of this target's trial is recorded under."""
         return f"{self.launch_config.key}@{self.after}.{self.serial}"

@@ -49,7 +49,7 @@ from trtd._spec.reader import read_spec
 from trtd._spec.schema import Spec
 from trtd._supervisor.processes import STOP_SIGNALS
 from trtd._supervisor.protocol import LOCK
-from trtd._words import local_time, one_line, printable
+from trtd._words import local_time, one_line, printable, sentences
 
 _RESUME_SECONDS = 10.0  # for which a stop waits until a successor has taken over the ranks
 _DISK_SECONDS = 1.0  # for which a successor waits for the state folder, while the lease runs
@@ -122,7 +122,7 @@ class _Daemon:
             log.finding(finding)
         if is_final:
             log.logger.info(f"{outcome.state.capitalize()}.", state=outcome.state)
-        reason = " ".join(map(str, outcome.findings))
+        reason = sentences(*outcome.findings)
         self._supervisor.ending(
             summaries.of_outcome(outcome), reason, final=is_final, for_upgrade=False
         )

@@ -165,8 +165,10 @@ def _ordered_end(head: Head, gang: Gang, now: float) -> str | None:
     if not trial.is_outdated(head, gang):
         return None
     # While it serves, the hosts read the new revision ahead, which shortens the gap.
-    is_early = head.ready and head.membership.reading_ahead(gang.incarnations, now)
-    return None if is_early else "a reload replaces it"
+    if head.ready and head.membership.reading_ahead(gang.incarnations, now):
+        return None
+    target = head.membership.target
+    return f"a {'rollback' if target and target.is_rollback else 'reload'} replaces it"
 
 
 def _incident(head: Head, gang: Gang, config: Config, now: float) -> Incident | None:

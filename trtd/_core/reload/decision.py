@@ -43,7 +43,7 @@ def decide(
 
 def is_rolling_back(member: Member) -> bool:
     """Whether a rollback is under way, which a second command follows and does not repeat."""
-    return member.target is not None and member.target.on_trial and bool(member.target.rejected)
+    return member.target is not None and member.target.is_rollback
 
 
 def _of_rollback(checks: RollbackChecks, member: Member) -> Decision:
