@@ -18,6 +18,8 @@ from trtd._host import heap, locks
 from trtd._mesh import link, sockets
 from trtd._runtime import handover, keeper
 
+_RELEASE_LOCKS = locks.release
+
 
 @pytest.fixture(scope="session")
 def stand_in_programs(tmp_path_factory):
@@ -41,6 +43,7 @@ def loop(monkeypatch):
     monkeypatch.setattr(Config, "of", _with_own_pid(Config.of))
     for module, name in ((keeper, "adopt_orphans"), (heap, "keep_one_heap"), (heap, "give_back")):
         monkeypatch.setattr(module, name, lambda: None)
+    _release_only_own_locks(monkeypatch)
     monkeypatch.delenv("NOTIFY_SOCKET", raising=False)
     logging = structlog.get_config()
     structlog.configure(
@@ -49,7 +52,7 @@ def loop(monkeypatch):
     yield loop
     loop.finish()
     structlog.configure(**logging)
-    locks.release()
+    _RELEASE_LOCKS()
     assert loop.errors == []
 
 
@@ -90,6 +93,22 @@ def _dealer_that_reconnects_in_time(context, key):
     socket = sockets.dealer(context, key)
     socket.reconnect_ivl //= simulated_time.SPEED
     return socket
+
+
+def _release_only_own_locks(monkeypatch):
+    """All daemons share this process's locks. A survey can find one taken while it is released."""
+    holders, reserve = {}, locks.reserve
+
+    def reserve_for_host(name):
+        holders[name] = CURRENT.get().host
+        return reserve(name)
+
+    def release_own(*, keep=()):
+        of_others = [name for name, host in holders.items() if host != CURRENT.get().host]
+        _RELEASE_LOCKS(keep={*keep, *of_others})
+
+    monkeypatch.setattr(locks, "reserve", reserve_for_host)
+    monkeypatch.setattr(locks, "release", release_own)
 
 
 def _with_own_pid(config_of):
