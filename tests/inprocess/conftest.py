@@ -10,6 +10,7 @@ import structlog
 from tests.cluster.conftest import DEPLOYMENTS, pytest_runtest_makereport, tiny  # noqa: F401
 from tests.inprocess import simulated_time, stand_in_ranks
 from tests.inprocess.deployment import CURRENT, DaemonLoop, InProcessDeployment, route_log
+from trtd._cli.trtctl import main as trtctl
 from trtd._core.config import Config
 from trtd._daemon import launch_manager, log
 from trtd._demo.reference import repository
@@ -60,6 +61,7 @@ def loop(monkeypatch):
 def clock(loop, monkeypatch):
     """The time of the daemons and the commands, with the functions of the module `time`."""
     clock = simulated_time.SimulatedTime(loop)
+    list(trtctl.commands.values())  # which imports them, so that they get this clock too
     clock.install(monkeypatch)
     return clock
 

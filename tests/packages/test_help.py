@@ -79,8 +79,12 @@ def test_the_version_is_the_projects(program, tmp_path):
 
 
 def test_a_command_does_not_import_what_only_others_need():
-    code = "import sys, trtd._cli.trtctl; print(*sys.modules)"
-    loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    def imported_by(commands):
+        code = f"import sys, trtd._cli.trtctl as it; {commands}; print(*sys.modules)"
+        return set(subprocess.check_output([sys.executable, "-c", code], text=True).split())
+
+    of_others = {"trtd._api.reload", "trtd._planning.planner", "zmq", "asyncio"}
+    assert of_others & imported_by("it.main.commands['status']") == set()
     heavy = {
         "click.shell_completion",
         "importlib.metadata",
@@ -89,4 +93,4 @@ def test_a_command_does_not_import_what_only_others_need():
         "trtd._api.explain",
         "trtd._servers.triton.repository.model",
     }
-    assert heavy & set(loaded) == set()
+    assert heavy & imported_by("list(it.main.commands.values())") == set()

@@ -36,7 +36,7 @@ from trtd._spec.secrets import read_env_file
 
 T = TypeVar("T")
 _FIRST_ANSWER_SECONDS = 5.0
-_OWN_STATUSES = 16  # hosts whose own status is kept too. Each lists all hosts
+_OWN_STATUSES = 16  # hosts whose own status is kept too. Only a few, since each lists all hosts
 _JOURNAL_LINES = 2000
 
 
@@ -75,25 +75,25 @@ def make(deployment: daemons.Deployment, output: Path, seconds: float) -> Bundle
 
 
 def _find(deployment: daemons.Deployment, deadline: Deadline) -> _Source:
-    """Take a daemon of this machine if one answers soon, and else the mesh."""
+    """Find the spec and a client: this machine's daemon if it answers soon, else the mesh."""
     if isinstance(deployment, JobClient):
         source = _Source(_within(_left(deadline), deployment.record))
-        with _noted(source.missing, "the job's members"):
-            source.client, source.status = _within(_patience(deadline), deployment.look)
+        with _noting_failure(source.missing, "the job's members"):
+            source.client, source.status = _within(_answer_seconds(deadline), deployment.look)
     else:
         here: list[daemons.Daemon] = []
         with contextlib.suppress(TrtdError):
-            here = _within(_patience(deadline) / 2, partial(daemons.running_here, deployment))
+            here = _within(_answer_seconds(deadline) / 2, partial(daemons.running_here, deployment))
         source = _Source(locate(deployment) if deployment else _only_spec(here))
         if here:
             source.client, source.status = daemons.only(here).client, here[0].status
             source.path = Path(source.status.spec)
         elif not os.path.lexists(source.path):
             read_spec(source.path)  # which says that there is none
-    with _noted(source.missing, "the spec's hosts"):
-        source.spec = _within(_patience(deadline), partial(read_spec, source.path))
+    with _noting_failure(source.missing, "the spec's hosts"):
+        source.spec = _within(_answer_seconds(deadline), partial(read_spec, source.path))
     if source.client is None and source.spec and source.spec.has_mesh and not source.spec.job:
-        with _noted(source.missing, "the way to the other hosts"):
+        with _noting_failure(source.missing, "the way to the other hosts"):
             source.client = remote.client(source.spec)
     return source
 
@@ -117,7 +117,7 @@ class _Collector:
         self._deployment, self._source = deployment, source
         self._archive, self._deadline = archive, deadline
         self._missing = source.missing
-        self._due: set[tuple[str, str]] = set()  # (host, what), until it has come or has failed
+        self._pending: set[tuple[str, str]] = set()  # (host, what) that has neither come nor failed
         self._secrets: dict[str, str] = {}
         self._versions: dict[str, DaemonState] = {}
         self._inventories: dict[str, Inventory] = {}
@@ -129,7 +129,7 @@ class _Collector:
         self._hosts = sorted(dict.fromkeys(hosts), key=lambda host: host not in self._present)
 
     def run(self) -> None:
-        self._due |= {(host, "everything") for host in self._hosts}
+        self._pending |= {(host, "everything") for host in self._hosts}
         self._attempt("", "spec.toml", self._add_spec)
         others = [
             threads.start(partial(self._attempt, "", what, work))
@@ -152,7 +152,7 @@ class _Collector:
         self._add_json("incidents.json", last_lines.added(found, list(self._last_lines)))
         self._add_json("versions.json", {"trtctl": builds.VERSION, "hosts": dict(self._versions)})
         why = f"It had not come after {self._deadline.elapsed:.0f} s."
-        late = [Missing(host=host, what=what, why=why) for host, what in self._due.copy()]
+        late = [Missing(host=host, what=what, why=why) for host, what in self._pending.copy()]
         missing = sorted(
             msgspec.structs.replace(each, why=redaction.scrub(each.why, self._secrets))
             for each in (*self._missing, *late)
@@ -161,15 +161,15 @@ class _Collector:
         return missing
 
     def _add_spec(self) -> None:
-        """Learn the secrets too, before anything is added in which they could be."""
+        """Add the spec, and learn the secrets to hide. So this comes before all else."""
         path, spec = self._source.path, self._source.spec
         if spec and spec.env_file:
             with contextlib.suppress(TrtdError):  # each host hides its own
                 self._secrets |= _within(
-                    _patience(self._deadline), partial(read_env_file, spec.env_file)
+                    _answer_seconds(self._deadline), partial(read_env_file, spec.env_file)
                 )
         path = Path(job.read_record(path).spec) if job.is_record(path) else path
-        text, own = _within(_patience(self._deadline), partial(redaction.spec_file, path))
+        text, own = _within(_answer_seconds(self._deadline), partial(redaction.spec_file, path))
         self._secrets |= own
         self._archive.add("spec.toml", redaction.scrub(text, self._secrets))
 
@@ -222,18 +222,18 @@ class _Collector:
 
     def _add_host(self, host: str) -> None:
         client, answers = self._source.client, False
-        with _noted(self._missing, "its daemon's answers", host):
+        with _noting_failure(self._missing, "its daemon's answers", host):
             if client is None:
                 raise refusal(Cause.NO_DAEMON, "No daemon could be asked.", "")
-            _within(_patience(self._deadline), partial(self._greet, client, host))
+            _within(_answer_seconds(self._deadline), partial(self._require_answer, client, host))
             answers = True
         if client and answers:
             self._add_answers(client, host)
         else:
             self._attempt(host, "its state folder", partial(self._add_from_disk, host))
-        self._due.discard((host, "everything"))
+        self._pending.discard((host, "everything"))
 
-    def _greet(self, client: ControlClient, host: str) -> None:
+    def _require_answer(self, client: ControlClient, host: str) -> None:
         """Raise TrtdError unless the host answers. It does not wait for one with no member."""
         spec, status = self._source.spec, self._source.status
         is_present = status and (host == status.host or host in self._present)
@@ -274,8 +274,8 @@ class _Collector:
             "status.json": add_status,
             "its spec and logs": add_files,
         }
-        self._due |= {(host, what) for what in steps}
-        self._due.discard((host, "everything"))
+        self._pending |= {(host, what) for what in steps}
+        self._pending.discard((host, "everything"))
         for what, work in steps.items():
             self._attempt(host, what, work)
         inventory.result()
@@ -283,8 +283,7 @@ class _Collector:
     def _add_from_disk(self, host: str) -> None:
         """Read the host's state folder, if it is on this machine or on a shared file system."""
         spec = self._source.spec
-        usual = (folder / host for folder in daemons.state_folders(str(self._source.path)))
-        places = [folders.member_state(spec, host), *usual] if spec else []
+        places = (each / host for each in (folders.state_folders_of(spec) if spec else ()))
         if spec is None or (folder := next(filter(Path.is_dir, places), None)) is None:
             return
         self._incidents.extend(records.read_incidents(folder / records.INCIDENT_FOLDER))
@@ -303,7 +302,7 @@ class _Collector:
         if listing.left_out:
             why = f"Only the newest {GENERATIONS} generations are taken. `trtctl logs` has more."
             self._missing.append(Missing(host=host, what=", ".join(listing.left_out), why=why))
-        self._due |= {(host, name) for name in listing.names}
+        self._pending |= {(host, name) for name in listing.names}
         for name in listing.names:
             self._attempt(host, name, partial(add, name))
 
@@ -311,14 +310,14 @@ class _Collector:
         self._archive.add_json(name, redaction.scrub_all(msgspec.to_builtins(value), self._secrets))
 
     def _attempt(self, host: str, what: str, work: Callable[[], None]) -> None:
-        self._due.add((host, what))
-        with _noted(self._missing, what, host):
+        self._pending.add((host, what))
+        with _noting_failure(self._missing, what, host):
             work()
-        self._due.discard((host, what))
+        self._pending.discard((host, what))
 
 
 @contextlib.contextmanager
-def _noted(missing: list[Missing], what: str, host: str = "") -> Iterator[None]:
+def _noting_failure(missing: list[Missing], what: str, host: str = "") -> Iterator[None]:
     """Go on after a failure in the block, and add its reason to the list."""
     try:
         yield
@@ -331,6 +330,7 @@ def _noted(missing: list[Missing], what: str, host: str = "") -> Iterator[None]:
 
 
 def _within(seconds: float, work: Callable[[], T]) -> T:
+    """Return the work's result, or raise TrtdError after so long and leave it running."""
     try:
         return threads.start(work).result(seconds)
     except concurrent.futures.TimeoutError:
@@ -342,6 +342,6 @@ def _left(deadline: Deadline) -> float:
     return deadline.left or 0
 
 
-def _patience(deadline: Deadline) -> float:
-    """Return how long to wait for one answer, so that there is time left to do without it."""
+def _answer_seconds(deadline: Deadline) -> float:
+    """Return the seconds to wait for one answer, which leave time to do without it."""
     return min(_FIRST_ANSWER_SECONDS, _left(deadline) / 2)

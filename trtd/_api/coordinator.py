@@ -30,6 +30,7 @@ class Coordinator:
         self._answered: str | None = None  # the leader that has answered last
 
     def ask(self, request: protocol.Request, answer: type[T]) -> T:
+        """Return its answer to a request that depends on no earlier one."""
         self._work = None
         return self.poll(request, answer)
 
@@ -47,15 +48,13 @@ class Coordinator:
             leader = self._await_leader(deadline)
             work = self._work if leader != self._answered else None
             asking = threads.start(partial(self._ask_leader, leader, work, request, answer))
-            while not concurrent.futures.wait([asking], POLL_SECONDS).done:
-                if self._look().leader not in (leader, None):
-                    break
-            else:
-                if not _is_absence(asking.exception()) or deadline.has_passed:
-                    result, self._answered = asking.result(), leader
-                    return result
-                pause()
-                self._look()
+            if self._is_replaced(leader, asking):
+                continue
+            if not _is_absence(asking.exception()) or deadline.has_passed:
+                result, self._answered = asking.result(), leader
+                return result
+            pause()
+            self._look()
 
     def current_status(self) -> Status:
         """Return a status whose leader answers. A member shows a dead leader for a moment."""
@@ -69,6 +68,13 @@ class Coordinator:
         if work:
             self._client.ask(work, type(None), leader)
         return self._client.ask(request, answer, leader)
+
+    def _is_replaced(self, leader: str, asking: "concurrent.futures.Future[T]") -> bool:
+        """Wait until the question has ended, or return True as soon as another member leads."""
+        while not concurrent.futures.wait([asking], POLL_SECONDS).done:
+            if self._look().leader not in (leader, None):
+                return True
+        return False
 
     def _await_leader(self, deadline: Deadline) -> str:
         while (leader := self._status.leader) is None:

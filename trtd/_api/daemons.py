@@ -10,6 +10,7 @@ from pathlib import Path
 from trtd._api import threads
 from trtd._api.coordinator import Coordinator
 from trtd._causes import Cause
+from trtd._core.view import State
 from trtd._daemon import records
 from trtd._daemon.client import ControlClient, NoDaemonError
 from trtd._daemon.protocol import Status
@@ -68,32 +69,44 @@ def resolved(spec: Deployment) -> Deployment:
 
 
 def statuses(spec: Deployment, *, own_first: bool = False) -> list[Status]:
-    """Return the status of that deployment, or of all here, also where the daemon has ended.
+    """Return the status of that deployment, or of all here, also where no daemon runs.
 
     With `own_first`, a machine that is one of the deployment's hosts asks no other.
     """
     if isinstance(spec := resolved(spec), JobClient):
         return [service.status_of(spec)]
+    return _statuses_of_all(own_first) if spec is None else _statuses_of(spec, own_first)
+
+
+def _statuses_of(spec: str, own_first: bool) -> list[Status]:
     daemons, silent = _running(spec)
-    found = [daemon.status for daemon in daemons]
-    if spec is not None and found:
-        return found
-    known = {status.spec for status in found}
-    ended = [each for each in _last_exits(spec) if each.spec not in known]
-    if not (found or silent):
-        troubled = [each for each in ended if each.state != "stopped"]  # that is the news here
-        if not (spec is not None and troubled) and (far := _far_statuses(spec, own_first)):
-            told = {each.spec for each in troubled}
-            far = [each for each in far if each.spec not in told]
-            return far + [_without_daemon(None, None, each) for each in troubled]
-    if spec is not None or not (found or ended or silent):
-        return [_without_daemon(spec, silent[0] if silent else None, ended[-1] if ended else None)]
-    found += [_without_daemon(None, None, each) for each in ended]
-    return found + [_without_daemon(None, finding, None) for finding in silent]
+    if daemons:
+        return [each.status for each in daemons]
+    if silent:
+        return [_bare_status("unknown", spec, silent[0])]
+    exits = _last_exits(spec)
+    # If this host's daemon has refused or failed, that is shown whatever the others do.
+    if all(each.state == "stopped" for each in exits) and (
+        remote := _remote_statuses(spec, own_first)
+    ):
+        return remote
+    return [_exit_status(exits[-1]) if exits else _bare_status("stopped", spec, _no_daemon(spec))]
+
+
+def _statuses_of_all(own_first: bool) -> list[Status]:
+    daemons, silent = _running(None)
+    found = [each.status for each in daemons]
+    running = {each.spec for each in found}
+    ended = [_exit_status(each) for each in _last_exits(None) if each.spec not in running]
+    if not (found or silent) and (remote := _remote_statuses(None, own_first)):
+        failed = {each.spec: each for each in ended if each.state != "stopped"}
+        return [*(each for each in remote if each.spec not in failed), *failed.values()]
+    found += [*ended, *(_bare_status("unknown", None, each) for each in silent)]
+    return found or [_bare_status("stopped", None, _no_daemon(None))]
 
 
 def most_urgent(found: list[Status]) -> Status:
-    """Return the status to look at first. An old refusal does not count while others run."""
+    """Return the status to look at first. Ended daemons count only if no other runs."""
     running = [each for each in found if each.host or each.state == "unknown"] or found
     return min(running, key=lambda each: (each.state == "serving", not _lacks_replicas(each)))
 
@@ -116,10 +129,11 @@ def find(spec: Deployment, *, own_first: bool = False) -> Daemon:
         daemons, silent = _running(spec, ControlClient.await_daemon)
     if silent and not daemons:
         raise TrtdError(*silent)
-    return only(daemons or _far_daemons(spec, own_first)[0])
+    return only(daemons or _remote_daemons(spec, own_first)[0])
 
 
 def only(daemons: list[Daemon]) -> Daemon:
+    """Return the one daemon. If there are several, ask the operator for a SPEC."""
     if len(daemons) > 1:
         names = ", ".join(daemon.status.spec for daemon in daemons)
         message = f"Several deployments run here: {names}."
@@ -133,7 +147,7 @@ def connect_all() -> tuple[list[Daemon], list[Finding]]:
     if silent and not daemons:
         raise TrtdError(*silent)
     if not daemons:
-        daemons, silent = _far_daemons(None, own_first=False)
+        daemons, silent = _remote_daemons(None, own_first=False)
     return [each.with_leader() for each in daemons], silent
 
 
@@ -156,12 +170,8 @@ def known_specs() -> list[Path]:
     return paths
 
 
-def is_running(spec: str) -> bool:
-    return bool(running_here(spec))
-
-
 def state_folders(spec: str | None) -> list[Path]:
-    """Return where deployments keep their state unless their spec says otherwise."""
+    """Return the deployments' state folders on this machine, without reading any `state_dir`."""
     return folders.deployment_states(None if spec is None else locate(spec))
 
 
@@ -173,8 +183,8 @@ def _running(
     if spec is not None and is_name(spec):
         patterns.append(folders.socket_pattern(spec, None, None))
     paths = next(filter(None, map(folders.find_sockets, patterns)), [])
-    answers = threads.map_all(partial(_greet, ask), paths)
-    # Several members may share this machine. The head knows best, and then whoever has one.
+    answers = threads.map_all(partial(_ask_socket, ask), paths)
+    # Several members may share this machine. Prefer the head, and then one that follows a head.
     daemons = sorted(
         (answer for answer in answers if isinstance(answer, Daemon)),
         key=lambda each: (
@@ -195,7 +205,8 @@ def _running(
     return [best[spec] for spec in sorted(best)], silent
 
 
-def _greet(ask: _Ask, path: Path) -> Daemon | Finding | None:
+def _ask_socket(ask: _Ask, path: Path) -> Daemon | Finding | None:
+    """Return the daemon at that socket, or why it does not answer. None if nothing listens."""
     client = ControlClient(path)
     try:
         return Daemon(client, ask(client))
@@ -205,8 +216,8 @@ def _greet(ask: _Ask, path: Path) -> Daemon | Finding | None:
         return error.findings[0]
 
 
-def _far(spec: str | None, own_first: bool) -> list[Daemon | Status]:
-    """Ask over the mesh. Return a daemon, or the status "unknown", for each that is not stopped."""
+def _over_mesh(spec: str | None, own_first: bool) -> list[Daemon | Status]:
+    """Return a daemon of each deployment, or else the status "unknown". Stopped ones have none."""
     paths = known_specs() if spec is None else [locate(spec)] if has_spec(spec) else []
     if not paths:
         return []
@@ -216,12 +227,15 @@ def _far(spec: str | None, own_first: bool) -> list[Daemon | Status]:
         try:
             found = remote.find(path, unless_member=own_first)
         except remote.CannotKnowError as error:
+            summary = f"Whether {path.stem} serves cannot be known: its daemon cannot be asked."
+            if not remote.is_in_use_here(path):
+                summary = (
+                    f"No daemon runs on this host. Whether {path.stem} serves cannot be known "
+                    "from here."
+                )
             return Status(
                 state="unknown",
-                summary=f"No daemon runs on this host. Whether {path.stem} serves cannot be "
-                "known from here."
-                if not remote.is_in_use_here(path)
-                else f"Whether {path.stem} serves cannot be known: its daemon cannot be asked.",
+                summary=summary,
                 findings=error.findings,
                 deployment=path.stem,
                 spec=str(path),
@@ -233,13 +247,15 @@ def _far(spec: str | None, own_first: bool) -> list[Daemon | Status]:
     return list(filter(None, threads.map_all(look, paths)))
 
 
-def _far_statuses(spec: str | None, own_first: bool) -> list[Status]:
-    return [each.status if isinstance(each, Daemon) else each for each in _far(spec, own_first)]
+def _remote_statuses(spec: str | None, own_first: bool) -> list[Status]:
+    return [
+        each.status if isinstance(each, Daemon) else each for each in _over_mesh(spec, own_first)
+    ]
 
 
-def _far_daemons(spec: str | None, own_first: bool) -> tuple[list[Daemon], list[Finding]]:
-    """Return at least one daemon, and why other deployments gave none. Raises NoDaemonError."""
-    found = _far(spec, own_first)
+def _remote_daemons(spec: str | None, own_first: bool) -> tuple[list[Daemon], list[Finding]]:
+    """Return the daemons that answer, and why the others do not. Raises NoDaemonError."""
+    found = _over_mesh(spec, own_first)
     doubts = [each.findings[0] for each in found if isinstance(each, Status)]
     if daemons := [each for each in found if isinstance(each, Daemon)]:
         return daemons, doubts
@@ -247,6 +263,7 @@ def _far_daemons(spec: str | None, own_first: bool) -> tuple[list[Daemon], list[
 
 
 def _last_exits(spec: str | None) -> list[records.ExitRecord]:
+    """Return how the last daemon of each deployment ended, unless that was a plain stop."""
     exits = []
     for folder in state_folders(spec):
         with contextlib.suppress(OSError, ValueError):
@@ -256,24 +273,23 @@ def _last_exits(spec: str | None) -> list[records.ExitRecord]:
     return list({each.spec: each for each in sorted(exits, key=lambda each: each.at)}.values())
 
 
-def _without_daemon(
-    spec: str | None, silent: Finding | None, ended: records.ExitRecord | None
-) -> Status:
-    path = None if spec is None else locate(spec)
-    if ended and not silent:
-        when = local_time(ended.at)
-        did = "refused to start" if ended.state == "refused" else ended.state
-        return Status(
-            state=ended.state,
-            summary=f"No daemon runs on this host. The last one {did} at {when}.",
-            findings=ended.findings,
-            deployment=ended.deployment,
-            spec=ended.spec,
-            host=None,
-        )
-    finding = silent or _no_daemon(spec)
+def _exit_status(ended: records.ExitRecord) -> Status:
+    did = "refused to start" if ended.state == "refused" else ended.state
     return Status(
-        state="unknown" if silent else "stopped",
+        state=ended.state,
+        summary=f"No daemon runs on this host. The last one {did} at {local_time(ended.at)}.",
+        findings=ended.findings,
+        deployment=ended.deployment,
+        spec=ended.spec,
+        host=None,
+    )
+
+
+def _bare_status(state: State, spec: str | None, finding: Finding) -> Status:
+    """Return the status of a deployment of which only that finding is known."""
+    path = None if spec is None else locate(spec)
+    return Status(
+        state=state,
         summary=finding.message,
         findings=(finding,),
         deployment=path.stem if path else "",

@@ -63,7 +63,6 @@ def of_incident(incident: Incident) -> Sequence[Finding]:
 
     What trtd saw comes first, unless it saw only that a process ended and the lines say why.
     """
-
     fault = incident.fault
     generation = generation_name(incident.generation.number, incident.replica)
     whose = [] if fault.rank is None else [f"rank {fault.rank}"]

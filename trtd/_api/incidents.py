@@ -44,7 +44,7 @@ def _fetch(spec: daemons.Deployment) -> list[Incident]:
     peers = [host for host in asked if host != status.host]
     own = daemon.client.ask(protocol.GetIncidents(), list[Incident])
     found = latest_versions(itertools.chain(own, *threads.map_all(of_peer, peers)))
-    # The head has yet to judge a generation that it still has, and will know better.
+    # A worker's record of a generation that still runs is left out: the head has yet to judge it.
     live = {
         (each.replica, each.generation)
         for each in status.every_replica
@@ -75,7 +75,7 @@ def fetch_one(
 
 
 def _lines_of_peers(daemon: daemons.Daemon, found: list[Incident]) -> list[protocol.LastLines]:
-    """Return what the hosts have kept that come after each lost one in the list."""
+    """Return the last lines of lost hosts, which the next hosts in the list have kept."""
 
     def of_peer(host: str) -> list[protocol.LastLines]:
         with contextlib.suppress(TrtdError):  # such as for a user who may not read logs
@@ -99,10 +99,8 @@ def _lines_on_disk(spec: str | JobClient, found: list[Incident]) -> list[protoco
     if any(map(last_lines.are_wanted, found)):
         with contextlib.suppress(TrtdError):  # a job's spec may be long gone
             read = read_spec(spec.record() if isinstance(spec, JobClient) else locate(spec))
-            places = [folders.member_state(read, host) for host in read.hosts]
-            for folder in daemons.state_folders(str(read.path)):
-                places += folders.matches(folder, "*")
-            return [lines for folder in set(places) for lines in last_lines.read(folder)]
+            places = (e for at in folders.state_folders_of(read) for e in folders.matches(at, "*"))
+            return [lines for folder in places for lines in last_lines.read(folder)]
     return []
 
 
@@ -118,9 +116,7 @@ def _of_job(job: JobClient) -> list[Incident]:
 def _from_disk(spec: str) -> list[Incident]:
     from trtd._spec.reader import read_spec
 
-    read = read_spec(locate(spec))
-    chosen = [read.state_dir / folders.deployment_key(read.path)] if read.state_dir else []
-    places = (*chosen, *daemons.state_folders(spec))
+    places = folders.state_folders_of(read_spec(locate(spec)))
     kept = [each for at in places for each in folders.matches(at, f"*/{records.INCIDENT_FOLDER}")]
     found = [incident for folder in kept for incident in records.read_incidents(folder)]
     if kept and not found:
@@ -130,6 +126,7 @@ def _from_disk(spec: str) -> list[Incident]:
 
 
 def latest_versions(copies: Iterable[Incident]) -> list[Incident]:
+    """Return each incident once, in the latest version among several members' records."""
     latest = {(each.replica, each.generation): each for each in sorted(copies, key=version)}
     if any(replica for replica, _ in latest):  # each counts its own generations
         return sorted(latest.values(), key=lambda each: (each.fault.at, each.generation.number))

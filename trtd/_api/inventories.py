@@ -55,7 +55,7 @@ def gather(spec: Spec, chosen: str | None) -> HostInventories:
     constraints = PlacementConstraints(spec.head, spec.ranks_per_host)
     try:
         try:
-            if chosen and not spec.job and not daemons.is_running(str(spec.path)):
+            if chosen and not spec.job and not daemons.running_here(str(spec.path)):
                 return _from_this_machine(spec, chosen, constraints)
             daemon = daemons.connect(str(spec.path), own_first=True)
             return _from_daemons(daemon, spec, constraints)

@@ -1,12 +1,12 @@
 """Reads a rank's log from whichever host has it, or from the folder of a job that has ended."""
 
 import contextlib
-import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Literal
 
 from trtd._api import daemons
+from trtd._api.polling import pause
 from trtd._causes import Cause
 from trtd._core.view import ReplicaView
 from trtd._daemon.client import ControlClient, NoDaemonError
@@ -80,9 +80,9 @@ class LogReader:
             with contextlib.suppress(TrtdError):  # this host's daemon may be down
                 yield from self._add_launched(cursors, self._client.status(), is_first=is_first)
                 is_first = False
-            time.sleep(_FOLLOW_SECONDS)
+            pause(_FOLLOW_SECONDS)
             for cursor in list(cursors.values()):
-                with contextlib.suppress(TrtdError):  # and so may the log's host
+                with contextlib.suppress(TrtdError):  # the log's host may be down
                     lines = self._rest(cursor)
                     if lines and cursor is not self.cursor:
                         self.cursor = cursor
@@ -99,7 +99,7 @@ class LogReader:
             is_earlier = is_first and generation < self.cursor.generation
             cursors[generation] = cursor
             if is_earlier:
-                self._rest(cursor)  # only its news are wanted
+                self._rest(cursor)  # skip what it has logged so far
             else:
                 self.cursor = cursor
                 yield cursor

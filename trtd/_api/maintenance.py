@@ -18,14 +18,14 @@ _HANDOVER_SECONDS = 5.0  # in which one head takes over from another
 
 
 @dataclass(frozen=True)
-class Listing:
-    """A deployment that lists the host, with that list's spelling of its name."""
+class Member:
+    """The host as a member of one deployment, under its name in that host list."""
 
-    daemon: Daemon
+    daemon: Daemon  # any that answers for the deployment
     host: str
 
     @property
-    def name(self) -> str:
+    def deployment(self) -> str:
         return self.daemon.status.deployment
 
     @property
@@ -38,22 +38,22 @@ class Listing:
         return self.daemon.client.ask(protocol.HasRanks(), bool, self.host)
 
 
-def listings(host: str, spec: Deployment, warn: Warn) -> list[Listing]:
-    """Return that deployment, or without one all here that list the host.
+def members_on(host: str, spec: Deployment, warn: Warn) -> list[Member]:
+    """Return the host's member of that deployment, or without one of each here that lists it.
 
     The host and the spec may come in either order.
     """
     if spec is not None:
-        if isinstance(spec, str) and daemons.is_running(host) and not daemons.is_running(spec):
+        if isinstance(spec, str) and daemons.running_here(host) and not daemons.running_here(spec):
             host, spec = spec, host
         daemon = daemons.connect(spec)
-        return [Listing(daemon, daemon.host_named(host))]
+        return [Member(daemon, daemon.host_named(host))]
     running, silent = daemons.connect_all()
-    found: list[Listing] = []
+    found: list[Member] = []
     refusals: list[Finding] = []
     for daemon in running:
         try:
-            found.append(Listing(daemon, daemon.host_named(host)))
+            found.append(Member(daemon, daemon.host_named(host)))
         except TrtdError as error:
             refusals += error.findings
     if not found:
@@ -63,7 +63,7 @@ def listings(host: str, spec: Deployment, warn: Warn) -> list[Listing]:
 
 
 def drain(
-    found: Sequence[Listing], timeout: float | None, *, force: bool, wait: bool, warn: Warn
+    found: Sequence[Member], timeout: float | None, *, force: bool, wait: bool, warn: Warn
 ) -> None:
     """Drain the host in each deployment. Only `force` lets that end a service.
 
@@ -89,7 +89,7 @@ def drain(
         _wait_until_drained(each, timeout)
 
 
-def _left_out(found: Sequence[Listing]) -> list[Finding]:
+def _left_out(found: Sequence[Member]) -> list[Finding]:
     """Return a warning if the host runs deployments that cannot be reached from this machine."""
     first = found[0]
     if first.is_switched_off:
@@ -112,17 +112,17 @@ def _left_out(found: Sequence[Listing]) -> list[Finding]:
 
 
 def _require_spare(
-    listing: Listing, timeout: float | None, *, is_named: bool, moved: Sequence[Listing]
+    member: Member, timeout: float | None, *, is_named: bool, moved: Sequence[Member]
 ) -> None:
     """Refuse a drain that would end the service, and say what has been done so far."""
     try:
-        _require_approval(listing.daemon.refreshed(), listing.host, timeout)
+        _require_approval(member.daemon.refreshed(), member.host, timeout)
     except TrtdError as error:
         if not is_named:
             raise
         first, *others = error.findings
         done = f"{_names(moved)} has moved off it already." if moved else "Nothing has changed."
-        message = f"{listing.name}: {first.message} {done}"
+        message = f"{member.deployment}: {first.message} {done}"
         raise TrtdError(msgspec.structs.replace(first, message=message), *others) from None
 
 
@@ -155,36 +155,34 @@ def _is_approved(daemon: Daemon, host: str, *, has_ranks: bool) -> bool:
     return not has_ranks or daemon.coordinator.ask(protocol.CanDoWithout(host), bool)
 
 
-def _wait_until_drained(listing: Listing, timeout: float | None) -> None:
+def _wait_until_drained(member: Member, timeout: float | None) -> None:
     """Wait until the host itself says that it has no ranks.
 
     The head's word would not do: it forgets the ranks of a host that cannot end them. A replica
     stays for as long as the copy that is to replace it fails, so such failures end the wait.
     """
-    daemon, deadline, watch = listing.daemon, Deadline(timeout), waiting.FailureWatch()
-    while listing.has_ranks():
+    daemon, deadline, watch = member.daemon, Deadline(timeout), waiting.FailureWatch()
+    while member.has_ranks():
         status = daemon.client.status() if daemon.status.wanted_replicas else daemon.status
         if status.rollout and status.rollout.is_stuck and (failure := watch.judge(status, None)):
             message = f"This host is drained, but still has ranks. {failure.message}"
-            raise refusal(failure.cause, message, failure.remedy, listing.host)
+            raise refusal(failure.cause, message, failure.remedy, member.host)
         if deadline.has_passed:
             message = f"This host is drained, but still has ranks after {timeout:g} s."
-            raise refusal(
-                Cause.SHUTDOWN_TIMEOUT, message, "`trtctl status` says why.", listing.host
-            )
+            raise refusal(Cause.SHUTDOWN_TIMEOUT, message, "`trtctl status` says why.", member.host)
         pause()
 
 
-def _wait_until_moved(listing: Listing, timeout: float | None) -> None:
+def _wait_until_moved(member: Member, timeout: float | None) -> None:
     """Wait until the deployment has left the host, and has launched elsewhere if it can."""
-    _wait_until_drained(listing, timeout)
+    _wait_until_drained(member, timeout)
     deadline = Deadline(_CLAIM_SECONDS)
     while not deadline.has_passed:
-        ranks = listing.daemon.client.status().ranks
-        if ranks and all(rank.pid and rank.host != listing.host for rank in ranks):
+        ranks = member.daemon.client.status().ranks
+        if ranks and all(rank.pid and rank.host != member.host for rank in ranks):
             return
         pause()
 
 
-def _names(found: Sequence[Listing]) -> str:
-    return ", ".join(each.name for each in found)
+def _names(found: Sequence[Member]) -> str:
+    return ", ".join(each.deployment for each in found)

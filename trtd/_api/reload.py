@@ -34,7 +34,7 @@ class ReloadReport(msgspec.Struct, frozen=True):
 
 
 class ReloadFollower:
-    """Follows one reload. Once any download has ended, the daemons go on whether or not it does."""
+    """Starts one reload and follows it. Apart from a download, it goes on without the command."""
 
     def __init__(
         self,
@@ -71,7 +71,7 @@ class ReloadFollower:
         is_rollback = start is protocol.StartRollback
         checked = "the earlier revision" if is_rollback else "the spec, the key and the model"
         self._say(f"Checking {checked} on every host.")
-        # It cannot be told once it has begun. A reload's decision has that warning itself.
+        # A rollback must be judged before it begins. A reload's decision brings this warning.
         interruption = rollouts.interruption(self._daemon) if is_rollback else []
         decided = self._decision(start)
         while not is_rollback and decided.downloads and self._await_downloads(decided):
@@ -112,7 +112,7 @@ class ReloadFollower:
         return decided
 
     def _await_downloads(self, decided: Decision) -> bool:
-        """Show their progress, by dry runs, which leave no record. Return False at the timeout."""
+        """Show the downloads' progress by dry runs, until they end. Return False at the timeout."""
         try:
             while downloads := decided.downloads:
                 self._say(" ".join(map(str, downloads)))
@@ -148,6 +148,7 @@ class ReloadFollower:
         return None
 
     def _until(self, look: Callable[[], T | None]) -> T:
+        """Poll until there is a result. Errors count only once they have lasted for a while."""
         silence = Deadline(_SILENCE_TIMEOUT)
         while True:
             try:

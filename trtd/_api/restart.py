@@ -57,7 +57,7 @@ def restart(
     return waiting.wait(before.spec, timeout, after=before.generation, one_launch=True, say=say)
 
 
-def retry(daemon: Daemon) -> list[int]:
+def end_backoffs(daemon: Daemon) -> list[int]:
     """End every back-off, and return the replicas that had one."""
     backing_off = [each for each in daemon.status.every_replica if each.state == "backoff"]
     for head in dict.fromkeys(each.head for each in backing_off):

@@ -9,7 +9,7 @@ import msgspec
 from trtd._api.daemons import Daemon
 from trtd._api.polling import Deadline, Narrator, pause, silent
 from trtd._causes import Cause
-from trtd._core.view import MemberView, ReplicaView
+from trtd._core.view import MemberView
 from trtd._daemon import protocol
 from trtd._daemon.protocol import DaemonState, Status
 from trtd._findings import Finding, TrtdError, errors, refusal
@@ -39,8 +39,8 @@ class RestartReport(msgspec.Struct, frozen=True, kw_only=True):
         return not errors(self.findings)
 
 
-def in_turn(status: Status) -> list[MemberView]:
-    """Return the members in the order of their restarts: who has least to lose goes first."""
+def _in_order(status: Status) -> list[MemberView]:
+    """Return the members in the order of their restarts: spares, workers, heads, the leader."""
     heads, last = {each.head for each in status.replicas}, status.coordinator
     return sorted(
         status.members, key=lambda each: (each.host == last, each.host in heads, bool(each.gpus))
@@ -57,7 +57,7 @@ def restart_daemons(daemon: Daemon, timeout: float | None, say: Narrator = silen
     _require_supervisors(daemon, present)
     results: list[MemberResult] = []
     failure: tuple[Finding, ...] = ()
-    for member in in_turn(status):
+    for member in _in_order(status):
         result: Result = "untouched" if member.host in present else "absent"
         version = member.version
         if result == "untouched" and not failure:
@@ -85,7 +85,7 @@ class _Restart:
     def run(self) -> DaemonState:
         """Return the new daemon, once it and the head have heard from each other."""
         ticket = self._client.ask(protocol.RestartDaemon(uuid.uuid4().hex), str, self._host)
-        while (new := self._patiently(self._state)).upgrade and new.upgrade.state == "pending":
+        while (new := self._retrying(self._state)).upgrade and new.upgrade.state == "pending":
             self._pause()
         if new.upgrade is None or new.upgrade.ticket != ticket:
             raise self._failure("Something else has restarted this member meanwhile.")
@@ -98,10 +98,10 @@ class _Restart:
 
     def require_no_incident(self) -> None:
         """Raise if the ranks have failed meanwhile, since the new daemon may be the reason."""
-        before, now = self._before, self._patiently(self._status)
-        known = {each.last_incident for each in _gangs(before)}
-        served = {each.generation for each in _gangs(before) if each.state == "serving"}
-        for incident in {each.last_incident for each in _gangs(now)} - known:
+        before, now = self._before, self._retrying(self._status)
+        known = {each.last_incident for each in before.every_replica}
+        served = {each.generation for each in before.every_replica if each.state == "serving"}
+        for incident in {each.last_incident for each in now.every_replica} - known:
             if incident is None or incident.generation not in served:
                 continue
             raise self._failure(
@@ -111,7 +111,7 @@ class _Restart:
             )
 
     def _state(self) -> DaemonState:
-        """Return the member's daemon. A new one must be heard, or it may yet fail and be undone."""
+        """Return the member's daemon. A new one counts only once the head hears it."""
         state = self._client.ask(protocol.GetDaemon(), DaemonState, self._host)
         if state.upgrade and state.upgrade.state == "done":
             self._require_heard(state.pid)
@@ -131,14 +131,14 @@ class _Restart:
         ):
             raise self._failure(f"The new daemon, the head, does not hear {fold(lost)}.")
 
-    def _patiently(self, attempt: Callable[[], T]) -> T:
-        """Return the first result that is no error. A daemon that restarts is away for a while."""
-        patience = Deadline(SILENCE_SECONDS)
+    def _retrying(self, attempt: Callable[[], T]) -> T:
+        """Repeat the attempt until it raises no error, since a restarting daemon is away."""
+        silence = Deadline(SILENCE_SECONDS)
         while True:
             try:
                 return attempt()
             except TrtdError:
-                if patience.has_passed:
+                if silence.has_passed:
                     raise
             self._pause()
 
@@ -169,7 +169,7 @@ def _require_supervisors(daemon: Daemon, hosts: list[str]) -> None:
             return False
         return True
 
-    # A daemon passes on no request that it does not know, so the others cannot be asked then.
+    # An old daemon would not pass this request on, so the one that is connected to goes first.
     asked = daemon.status.host or ""
     if old := [asked] if lacks_one(asked) else list(filter(lacks_one, hosts)):
         raise refusal(
@@ -180,10 +180,6 @@ def _require_supervisors(daemon: Daemon, hosts: list[str]) -> None:
             "That costs one load, and later upgrades none.",
             fold(old),
         )
-
-
-def _gangs(status: Status) -> tuple[Status | ReplicaView, ...]:
-    return status.replicas or (status,)
 
 
 def _absent(hosts: list[str]) -> list[Finding]:

@@ -22,7 +22,7 @@ _SILENCE_SECONDS = 15.0  # for which this host's daemon may be away, as during i
 def interruption(daemon: Daemon, drained: str | None = None) -> list[Finding]:
     """Return a warning if a change, or that host's drain, would cost a load with no service.
 
-    Without `replicas` there is none, since every such change does.
+    Without `replicas` there is no warning, since every change costs that.
     """
     status = daemon.status
     if not (status.wanted_replicas and status.leader):
@@ -67,7 +67,7 @@ def follow_count(before: Status, wanted: int, timeout: float | None, say: Narrat
             each.state == "serving" or (is_short and each.head is None) for each in added
         )
 
-    if not before.ready_replicas:  # nothing says that it would ever serve
+    if not before.ready_replicas:  # it did not serve before either, so a wait might never end
         return WaitResult([before], succeeded=True)
     return _follow(before, has_ended, timeout, say)
 

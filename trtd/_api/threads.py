@@ -1,4 +1,4 @@
-"""Threads for a command's questions. Unlike an executor's, they do not hold up its exit."""
+"""Threads for a command's questions. Unlike an executor's, they hold up no Ctrl-C or exit."""
 
 import queue
 import threading

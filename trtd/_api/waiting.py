@@ -15,7 +15,7 @@ from trtd._slurm.job_client import ENDED, JobClient
 from trtd._spec.locate import is_name
 
 MAX_CRASHES = 2  # of the daemon, during a wait that fails fast
-MAX_FAILED_LAUNCHES = 3  # in a row, likewise
+MAX_FAILED_LAUNCHES = 3  # in a row, during such a wait
 STUCK_SECONDS = 10.0  # a rollout looks stuck for a moment while a replica is launched again
 _STARTUP_SECONDS = 3.0  # in which a new daemon removes the record of the last refusal
 _UNIT_POLL_SECONDS = 0.5
@@ -37,7 +37,7 @@ class UnitState:
     """What systemd says of the unit that runs a deployment's daemon."""
 
     name: str
-    has_ended: bool  # and no start is queued
+    has_ended: bool  # it is inactive or has failed, and no start is queued
     restarts: int
 
     @property
@@ -46,7 +46,10 @@ class UnitState:
 
 
 class FailureWatch:
-    """Judges from successive looks whether a deployment keeps failing. trtd never gives up."""
+    """Judges from successive statuses whether a deployment keeps failing.
+
+    The daemons never give up, so a command that must end has to decide that itself.
+    """
 
     def __init__(self) -> None:
         self._first_failures: dict[int, int] = {}  # by replica
@@ -63,7 +66,7 @@ class FailureWatch:
             if unit.restarts >= self._first_restarts + MAX_CRASHES:
                 message = "This host's trtd crashes again and again."
                 return Finding(cause=Cause.MEMBER_DIED, message=message, remedy=unit.see_journal)
-        if status.coordinator is None:  # only that member knows the counts
+        if status.coordinator is None:  # without a head or a leader, the counts are not known
             return None
         # Of a replica's two copies, the one with more failures counts.
         by_failures = sorted(status.every_replica, key=lambda each: each.failures)
@@ -78,7 +81,7 @@ class FailureWatch:
 
 
 class RolloutWatch:
-    """Judges from successive looks whether a rollout stays stuck."""
+    """Judges from successive statuses whether a rollout stays stuck."""
 
     def __init__(self) -> None:
         self._stuck_since: float | None = None
@@ -100,9 +103,9 @@ class RolloutWatch:
 def serves(
     status: Status, *, after: int = 0, of_replica: int | None = None, replicas: int | None = None
 ) -> bool:
-    """Whether all replicas serve, or so many of them, and one in a generation above `after`.
+    """Whether all replicas serve, or as many as `replicas`, with a generation above `after`.
 
-    `of_replica` says which one that has to be.
+    One replica with such a generation is enough. `of_replica` says which it has to be.
     """
     if not status.wanted_replicas:
         return status.state == "serving" and status.generation > after
@@ -172,7 +175,7 @@ def wait(
 
 
 def _lack_of_room(status: Status, replicas: int | None) -> list[Finding]:
-    """Return why a wait goes on although every replica that has hosts serves. Else nothing."""
+    """Return why the wait goes on, if all replicas that fit serve but more are wanted."""
     short = next((each for each in status.findings if each.cause == Cause.TOO_FEW_REPLICAS), None)
     is_busy = status.rollout or any(e.state not in ("serving", "waiting") for e in status.replicas)
     if short is None or is_busy or status.state != "serving" or serves(status, replicas=replicas):

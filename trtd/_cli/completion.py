@@ -30,7 +30,7 @@ def completion(shell: str) -> None:
 if TYPE_CHECKING:
     from click.shell_completion import CompletionItem
 
-# To these a name means /etc/trtd/NAME.toml. The others also find by its name what runs.
+# The commands for which a NAME means only /etc/trtd/NAME.toml, and no deployment that runs.
 _OF_A_FILE = ("check", "init", "job", "plan", "run")
 
 

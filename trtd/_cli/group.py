@@ -1,15 +1,34 @@
 """What both commands do around each of their subcommands."""
 
+import pkgutil
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import click
 
 from trtd._causes import Cause
-from trtd._cli import completion, examples, options, output
+from trtd._cli import completion, examples, output
 from trtd._findings import Finding, TrtdError
 
 HELP_OPTIONS = {"help_option_names": ["-h", "--help"], "max_content_width": 100}
+
+
+class LazyCommands(Mapping[str, click.Command]):
+    """Commands by name, each imported only when it is used. That keeps `trtctl status` quick."""
+
+    def __init__(self, places: Mapping[str, str]) -> None:
+        """Each place is MODULE:FUNCTION in this package."""
+        self._places = places
+
+    def __getitem__(self, name: str) -> click.Command:
+        command: click.Command = pkgutil.resolve_name(f"{__package__}.{self._places[name]}")
+        return command
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._places)
+
+    def __len__(self) -> int:
+        return len(self._places)
 
 
 class Group(click.Group):
@@ -49,7 +68,7 @@ class Group(click.Group):
 
 
 def _show(ctx: click.Context, findings: Sequence[Finding]) -> None:
-    if ctx.meta.get(options.JSON_KEY):
+    if ctx.meta.get(output.JSON_KEY):
         output.print_json({"findings": findings})
     else:
         output.print_findings(findings, err=True)

@@ -5,7 +5,7 @@ import time
 
 
 class Interruption:
-    """Raises KeyboardInterrupt wherever the program is, or after `defer` only in `sleep`."""
+    """Turns SIGINT, SIGTERM and SIGHUP into one KeyboardInterrupt."""
 
     def __init__(self) -> None:
         self.has_come = False
@@ -15,7 +15,7 @@ class Interruption:
             signal.signal(number, self._on_signal)
 
     def defer(self) -> None:
-        """Interrupt only in `sleep` from now on: inside subprocess, it could leave a lock held."""
+        """From now on, raise it only in `sleep`. Inside `subprocess` it could leave a lock held."""
         self._deferred = True
 
     def sleep(self, seconds: float) -> None:

@@ -8,13 +8,13 @@ from typing import Any, TypeVar, cast
 import click
 
 from trtd._api.daemons import Deployment
+from trtd._cli import output
 from trtd._slurm.job_client import JobClient
 from trtd._slurm.service import NamedJob
 from trtd._spec.schema import MAX_REPLICAS
 
 F = TypeVar("F", bound=Callable[..., Any])
 _JOB_ID = click.IntRange(1, 1 << 32)
-JSON_KEY = "trtd.json"  # in click's context: whether errors are to be printed as JSON
 
 
 class _Job(click.types.StringParamType):
@@ -59,7 +59,7 @@ def required_spec(spec: Deployment) -> str:
 
 
 def _note_json(context: click.Context, _: click.Parameter, value: bool) -> bool:
-    context.meta[JSON_KEY] = value
+    context.meta[output.JSON_KEY] = value
     return value
 
 
@@ -70,6 +70,7 @@ def refuse_nan(_: click.Context, __: click.Parameter, seconds: float | None) -> 
 
 
 as_json = click.option("--json", "as_json", is_flag=True, callback=_note_json, help="Print JSON.")
+no_wait = click.option("--no-wait", is_flag=True, help="Return once the daemon has the request.")
 
 
 def replica(help_text: str) -> Callable[[F], F]:

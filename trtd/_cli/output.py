@@ -4,6 +4,7 @@ import itertools
 import json
 import re
 import shutil
+import time
 from collections.abc import Iterable, Sequence
 
 import click
@@ -13,6 +14,7 @@ from trtd._api.polling import Narrator, silent
 from trtd._findings import Finding
 from trtd._words import one_line, spans
 
+JSON_KEY = "trtd.json"  # in click's context: whether errors are to be printed as JSON
 _COLOURS = {"error": "red", "warning": "yellow", "note": "cyan"}
 _LIST_BREAK = re.compile(r"(?<=,)(?! )")  # as in gpu[01,03], and not in a sentence
 _NARROWEST_LIST = 30
@@ -54,6 +56,10 @@ def numbered(noun: str, numbers: Sequence[int]) -> str:
     if not numbers:
         return ""
     return f"{noun}{'s' * (len(numbers) > 1)} {spans(numbers)}"
+
+
+def next_launch(retry_at: float) -> str:
+    return f"at {time.strftime('%T', time.localtime(retry_at))}, or now with `trtctl retry`"
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> list[str]:

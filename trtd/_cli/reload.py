@@ -2,12 +2,12 @@
 
 import sys
 from collections.abc import Callable, Mapping
-from functools import partial
 from typing import NoReturn
 
 import click
 
 from trtd._api import daemons
+from trtd._api.polling import silent
 from trtd._api.reload import ReloadFollower, ReloadReport
 from trtd._cli import options, output
 from trtd._core.persistent_state import ReloadResult
@@ -33,7 +33,7 @@ _OF_A_DRY_RUN: dict[ReloadResult, str] = {
     "switched": "A reload would stop the ranks and launch the model anew.",
     "refused": "A reload would be refused.",
 }
-# In their place with replicas, where the others may serve on after a failure.
+# What is said in place of those with replicas, of which some may serve on after a failure.
 _WITH_REPLICAS = {
     _SENTENCES["applied"]: "The change is in effect, and no replica was launched anew.",
     _SENTENCES["rolled-back"]: "The new revision failed, and the rollout has gone back.",
@@ -60,7 +60,8 @@ def reload(spec: daemons.Deployment, timeout: float | None, dry_run: bool, as_js
     """
     if dry_run:
         _run(spec, timeout, as_json, ReloadFollower.run_dry, _OF_A_DRY_RUN)
-    _run(spec, timeout, as_json, ReloadFollower.run, _SENTENCES)
+    else:
+        _run(spec, timeout, as_json, ReloadFollower.run, _SENTENCES)
 
 
 @click.command()
@@ -76,14 +77,6 @@ def rollback(spec: daemons.Deployment, timeout: float | None, as_json: bool) -> 
     _run(spec, timeout, as_json, lambda each: each.run(rollback=True), _OF_A_ROLLBACK)
 
 
-def follower(daemon: daemons.Daemon, timeout: float | None, as_json: bool) -> ReloadFollower:
-    """Return a follower that prints each step, unless the output is JSON."""
-    if as_json:
-        return ReloadFollower(daemon, timeout)
-    warn = partial(output.print_findings, err=True)
-    return ReloadFollower(daemon, timeout, say=output.say, warn=warn)
-
-
 def _run(
     spec: daemons.Deployment,
     timeout: float | None,
@@ -95,7 +88,8 @@ def _run(
     try:
         daemon = daemons.connect(spec)
         has_replicas = bool(daemon.status.wanted_replicas)
-        report = run(follower(daemon, timeout, as_json))
+        say, warn = (silent, silent) if as_json else (output.say, output.warn)
+        report = run(ReloadFollower(daemon, timeout, say=say, warn=warn))
     except TrtdError as error:
         if not as_json:
             raise  # it has lost sight of the reload, and cannot say how that ended
@@ -110,6 +104,7 @@ def _run(
 def tell(
     report: ReloadReport, sentences: Mapping[ReloadResult, str] = _SENTENCES, *, has_replicas: bool
 ) -> None:
+    """Print a report's errors, and the sentence for its result."""
     output.print_findings(errors(report.findings), err=True)
     sentence = sentences[report.result]
     output.say(

@@ -1,6 +1,5 @@
 """The replicas' part of `trtctl status`: a table of them, and what those in trouble are doing."""
 
-import time
 from collections.abc import Sequence
 
 from trtd._cli import output
@@ -66,6 +65,5 @@ def _note(view: View, each: ReplicaView) -> str:
 def _sentence(each: ReplicaView) -> str:
     text = f"Replica {each.replica}: {each.summary}"
     if each.retry_at:
-        at = time.strftime("%T", time.localtime(each.retry_at))
-        text += f" The next launch is at {at}, or now with `trtctl retry`."
+        text += f" The next launch is {output.next_launch(each.retry_at)}."
     return one_line(text)

@@ -94,7 +94,16 @@ def wait(
     sys.exit(0 if result.succeeded else 1)
 
 
+def report(daemon: daemons.Daemon, sentence: str, as_json: bool) -> None:
+    """Print what a command has done: that sentence, or as JSON the status that it has led to."""
+    if as_json:
+        output.print_json(daemon.client.await_daemon())
+    else:
+        output.say(sentence)
+
+
 def lines(status: Status, *, every: bool = False) -> list[str]:
+    """Return one deployment's status as text. With `every`, alike replicas do not share a row."""
     is_short = status.state == "serving" and not waiting.serves(status)
     colour = "yellow" if is_short else _COLOURS.get(status.state, "yellow")
     state = click.style(status.state, fg=colour, bold=True)
@@ -151,8 +160,7 @@ def _facts(status: Status) -> list[str]:
     if status.leader:
         facts["Leader"] = status.leader
     if status.retry_at and is_single:
-        at = time.strftime("%T", time.localtime(status.retry_at))
-        facts["Next launch"] = f"at {at}, or now with `trtctl retry`"
+        facts["Next launch"] = output.next_launch(status.retry_at)
     if last := status.last_incident:
         when = local_time(last.at)
         where = f" on {last.host}" if last.host else ""

@@ -40,13 +40,14 @@ class ControlClient:
         return self.ask(protocol.GetStatus(), protocol.Status)
 
     def _ask(self, question: bytes, body: type[T], seconds: int) -> T:
-        """Ask again if the daemon ends with no answer. Its supervisor keeps the socket open."""
+        """Return the answer. If the daemon ends without one, ask its successor."""
         for _ in range(_TRIES):
             if line := self._answer_to(question, seconds):
                 return protocol.body_of(line, body)
         raise NoDaemonError(self._finding(Cause.NO_DAEMON, "The daemon has gone.", "Start it."))
 
     def _answer_to(self, question: bytes, seconds: int) -> bytes:
+        """Return the answer's line, which is empty if nothing listens or the daemon has ended."""
         try:
             with socket.socket(socket.AF_UNIX) as daemon, daemon.makefile("rb") as replies:
                 # Under Python's own timeout, connect would not wait for room in a full backlog.

@@ -64,14 +64,13 @@ class RequestHandlers:
             self._shell.reload_followed_at = self._shell.now()
         own, asker = self._shell.host, None
         if what := askers.change(request, question.host or own):
-            asker = await self._name_asker(user, question.asker)
-            log.logger.info(askers.sentence(asker, what), asker=msgspec.to_builtins(asker))
+            _log_asker(asker := await self._name_asker(user, question.asker), what)
         if question.host is not None and question.host != own:
             return await self._pass_on(question.host, request, trusted, asker)
         return await self._answer(request, trusted, asker)
 
     async def _name_asker(self, user: int, claimed: protocol.Asker | None) -> protocol.Asker:
-        """Return who asks at the socket. A directory of users that hangs holds up no change."""
+        """Return who asks at the socket. If the look-up of the name hangs, use the user's id."""
         host = self._shell.host
         with contextlib.suppress(asyncio.TimeoutError):
             naming = in_thread(lambda: askers.at_socket(user, host, claimed))
@@ -91,7 +90,7 @@ class RequestHandlers:
             )
         asker = question.asker
         if what := askers.change(request, shell.host):
-            log.logger.info(askers.sentence(asker, what), asker=msgspec.to_builtins(asker))
+            _log_asker(asker, what)
         try:
             answering = self._answer(request, question.trusted, asker)
             return await asyncio.wait_for(answering, question.seconds)
@@ -178,7 +177,7 @@ class RequestHandlers:
                 return bool(shell.launches() or shell.node.member.copies)
 
     async def _change(self, request: protocol.Change) -> object:
-        """Make the change. For one that must outlast the daemon, return whether it is on disk."""
+        """Make the change. For one that is stored, return whether it has reached the disk."""
         shell = self._shell
         match request:
             case protocol.Restart():
@@ -334,6 +333,10 @@ async def _or_refusal(answer: Awaitable[bytes]) -> bytes:
     except Exception as error:  # noqa: BLE001
         findings = (log.internal_error(error),)
     return msgspec.json.encode(protocol.Answer(refusal=findings))
+
+
+def _log_asker(asker: protocol.Asker | None, what: str) -> None:
+    log.logger.info(askers.sentence(asker, what), asker=msgspec.to_builtins(asker))
 
 
 def _read(data: bytes) -> tuple[protocol.Question, protocol.Request]:

@@ -36,7 +36,7 @@ class MeshClient(ControlClient):
     health_port: int | None = None  # with it, a host on which no member runs is known at once
 
     def status(self) -> protocol.Status:
-        """Return a member's status. NoDaemonError means that every host shows it has none."""
+        """Return a member's status. NoDaemonError means that every host refuses connections."""
         with _context() as context:
             return self._as_seen_here(asyncio.run(self._best_status(context)))
 
@@ -51,7 +51,7 @@ class MeshClient(ControlClient):
             return asyncio.run(self._ask_member(context, host, request, answer, _OTHER_SECONDS))
 
     def _as_seen_here(self, status: protocol.Status) -> protocol.Status:
-        """Name this machine's spec, by which a command finds the deployment again."""
+        """Return the status with this machine's spec, by which a command can connect again."""
         return msgspec.structs.replace(status, spec=str(self.path), is_remote=True)
 
     async def _best_status(self, context: zmq.asyncio.Context) -> protocol.Status:

@@ -137,6 +137,11 @@ def state_roots() -> tuple[Path, Path]:
     return _SYSTEM_STATE, _state_home() / "trtd"
 
 
+def state_folders_of(spec: Spec) -> list[Path]:
+    """Return each folder that may hold the members' state folders, the one in use first."""
+    return list(dict.fromkeys([member_state(spec, ""), *deployment_states(spec.path)]))
+
+
 def stop_marker(spec_path: Path) -> Path:
     """Return the file that says that this user has stopped the deployment over the mesh."""
     return _state_home() / "trtd-stops" / deployment_key(spec_path)
