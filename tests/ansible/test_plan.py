@@ -309,3 +309,25 @@ def test_a_missing_server_is_named_with_its_key(key, name):
     [problem] = plan(b=host(**ABSENT, missing=[key]))["problems"]
     assert f"On b: {name} is missing." in problem
     assert f"`{key}` in the spec" in problem
+
+
+def printed_status(role, taken=()):
+    member = {"host": "a", "role": role, "gpus": [], "taken_gpus": taken}
+    status = {"deployment": "chat", "host": "a", "state": "serving", "members": [member]}
+    return json.dumps({"deployments": [status]})
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "taken", "unfit"),
+    [
+        ("worker", "waiting", [], ["chat"]),
+        ("spare", "absent", [], ["chat"]),
+        ("head", "spare", [], []),
+        ("worker", "waiting", [0], []),
+        ("waiting", "waiting", [], []),
+        ("drained", "waiting", [], []),
+    ],
+)
+def test_patching_stops_at_a_host_that_the_patch_has_made_unfit(before, after, taken, unfit):
+    record = filters.patch_plan(printed_status(before))
+    assert filters.newly_unfit(printed_status(after, taken), record) == unfit

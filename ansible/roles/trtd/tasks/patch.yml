@@ -57,7 +57,6 @@
       ansible.builtin.reboot:
         reboot_timeout: "{{ trtd_reboot_timeout }}"
 
-    # If the patch has broken the driver or the server, the check fails, and the other hosts are spared.
     - name: Put it back in use, check it, and wait until all replicas serve
       ansible.builtin.shell:
         cmd: |
@@ -69,6 +68,28 @@
         chdir: /
       loop: "{{ _trtd_before.in_use }}"
       changed_when: true
+
+    # The check passes with a broken host, as long as the others can serve. So ask for this host's role.
+    - name: Wait until it could take ranks again
+      ansible.builtin.command:
+        argv: [/usr/local/bin/trtctl, status, --json]
+      register: _trtd_after
+      until: _trtd_after.stdout | trtd_newly_unfit(_trtd_before) | length == 0
+      retries: 15
+      delay: 2
+      changed_when: false
+      failed_when: false
+      ignore_errors: true  # the next task says what has failed
+      when: not ansible_check_mode
+
+    - name: Patch no other host if this one has come back unfit
+      ansible.builtin.fail:
+        msg: >-
+          Since the patch, this host cannot take ranks of {{ _trtd_broken | join(', ') }}.
+          `trtctl status` says why. Repair it, and run the playbook again.
+      vars:
+        _trtd_broken: "{{ _trtd_after.stdout | trtd_newly_unfit(_trtd_before) }}"
+      when: not ansible_check_mode and _trtd_broken | length > 0
 
     - name: Mark the work as done
       ansible.builtin.file:
