@@ -43,6 +43,16 @@ def test_source_paths_exist(page):
     assert [path for path in paths if not any(CHECKOUT.glob(path.rstrip("/.")))] == []
 
 
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_commands_and_their_options_exist(page):
+    text = page.read_text(encoding="utf-8")
+    for name, rest in re.findall(r"trtctl ([a-z][a-z-]*)([^`\n#|]*)", text):
+        command = trtctl.commands[name]
+        parts = [command, *getattr(command, "commands", {}).values()]
+        known = {option for part in parts for each in part.params for option in each.opts}
+        assert set(re.findall(r" (--?[a-z][\w-]*)", rest)) <= {*known, "--help"}, name + rest
+
+
 def test_the_architecture_names_functions_and_classes_that_their_files_define():
     places = re.findall(rf"`(\w+)` in `({SOURCE_PATH})`", ARCHITECTURE)
     assert places
