@@ -1,11 +1,12 @@
+"""Helpers for tests that run in an event loop."""
+
 import asyncio
 import functools
 import os
 import time
 
+from tests.hosts.waiting import TIMEOUT
 from trtd._host import procfs
-
-TIMEOUT = 30  # only turns a hang into a failure
 
 
 def in_loop(test):
@@ -16,11 +17,11 @@ def in_loop(test):
     return run
 
 
-async def until(condition):
+async def until(condition, what="a condition"):
     """Return the condition's first true value."""
     deadline = time.monotonic() + TIMEOUT
     while not (value := condition()):
-        assert time.monotonic() < deadline, f"Waited {TIMEOUT} s."
+        assert time.monotonic() < deadline, f"Waited {TIMEOUT} s for {what}."
         await asyncio.sleep(0.01)
     return value
 

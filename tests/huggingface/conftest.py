@@ -1,3 +1,5 @@
+"""A model's folder, and a mock of the hub that has it."""
+
 import os
 
 import pytest

@@ -6,8 +6,8 @@ import stat
 import tarfile
 
 from tests.hosts import waiting
+from tests.inprocess.replicas import all_serving
 from tests.inprocess.test_from_elsewhere import Elsewhere
-from tests.inprocess.test_replicas import all_serving
 from trtd._daemon import control, last_lines
 
 SECRETS = {"file": "from-the-file", "env": "from-the-table", "args": "from-the-header"}

@@ -12,7 +12,7 @@ import pytest
 
 from tests.cluster.loopback import causes
 from tests.hosts import waiting
-from tests.inprocess.test_replicas import all_serving
+from tests.inprocess.replicas import all_serving
 from trtd._api import daemons
 from trtd._api.stop import stop
 from trtd._daemon import control, protocol

@@ -7,19 +7,13 @@ import pytest
 
 from tests.cluster.loopback import causes, metrics, roles
 from tests.cluster.updates import finding, refusal, reload
-from tests.hosts import waiting
 from tests.inprocess.deployment import StandInVersions
+from tests.inprocess.replicas import QUICK, trtctl_wait, until_metric
 from tests.inprocess.stand_in_ranks import break_model
 from trtd._api import daemons, rollouts
 from trtd._api.logs import LogCursor, LogReader
 from trtd._core.head import heartbeats
 from trtd._daemon import protocol
-
-QUICK = {"min_ready_time": 1}
-
-
-def all_serving(deployment, *options):
-    return json.loads(deployment.trtctl("wait", "--json", "--timeout", "120", *options))
 
 
 def column(status, field):
@@ -34,11 +28,7 @@ def kill(deployment, status, replica):
         lambda now: now["replicas"][replica - 1]["generation"] > before["generation"],
         "its next generation",
     )
-    return all_serving(deployment)
-
-
-def metric(deployment, host, *key, value):
-    waiting.until(lambda: metrics(deployment, host).get(key) == value, f"{key} to be {value}")
+    return trtctl_wait(deployment)
 
 
 def test_a_spec_without_replicas_lists_one_and_has_none_of_their_metrics(deploy):
@@ -56,7 +46,7 @@ def test_a_spec_without_replicas_lists_one_and_has_none_of_their_metrics(deploy)
 
 def test_a_fault_is_told_by_replica(deploy):
     deployment = deploy(ranks=2, size=4, replicas=2, **QUICK).start()
-    status = all_serving(deployment)
+    status = trtctl_wait(deployment)
     assert column(status, "hosts") == [deployment.hosts[:2], deployment.hosts[2:]]
     assert column(status, "generation") == [1, 1]
     status = kill(deployment, status, 2)
@@ -80,7 +70,7 @@ def test_a_fault_is_told_by_replica(deploy):
     assert "generation 1 of replica 2, rank 1" in explained
 
     for host in deployment.hosts:
-        metric(deployment, host, "trtd_restarts_total", "rank-killed", value=2)
+        until_metric(deployment, host, "trtd_restarts_total", "rank-killed", value=2)
         seen = metrics(deployment, host)
         assert seen["trtd_replica_restarts_total", "rank-killed", "2"] == 1
         assert seen["trtd_replica_restarts_total", "host-lost", "2"] == 0
@@ -105,13 +95,13 @@ def test_a_replica_that_keeps_failing_ends_a_wait_that_fails_fast_and_can_be_ret
     shown = deployment.trtctl("status")
     assert "Serving with 1 of 2 replicas." in shown
     assert "or now with `trtctl retry`" in shown
-    metric(deployment, deployment.hosts[0], "trtd_replica_state", "2", "backoff", value=1)
+    until_metric(deployment, deployment.hosts[0], "trtd_replica_state", "2", "backoff", value=1)
 
     assert rollouts.interruption(daemons.connect(None)) == []  # a rollout would wait instead
 
     deployment.ranks.damaged_hosts.clear()
     assert deployment.trtctl("retry") == "The back-off of replica 2 has ended.\n"
-    assert all_serving(deployment, "--timeout", "20")["ready_replicas"] == 2
+    assert trtctl_wait(deployment, "--timeout", "20")["ready_replicas"] == 2
 
 
 @pytest.mark.parametrize("spares", [0, 1])
@@ -119,7 +109,7 @@ def test_the_commands_follow_a_rollout_to_its_end(deploy, tiny, spares):
     deployment = deploy(ranks=1, size=2 + spares)
     versions = StandInVersions(deployment, tiny)
     deployment.write_spec(replicas=2, **QUICK)
-    first = all_serving(deployment.start())
+    first = trtctl_wait(deployment.start())
 
     versions.point_at(versions.build("second", tp=1))
     assert "one at a time" in deployment.trtctl("reload", "--dry-run")
@@ -142,7 +132,7 @@ def test_the_commands_follow_a_rollout_to_its_end(deploy, tiny, spares):
     assert column(deployment.status(), "revision") == column(second, "revision")
     assert spares or f"Going back to revision {second['revision']}" in done.stdout
     assert "no good" in deployment.trtctl("incidents", "show")
-    metric(deployment, deployment.hosts[-1], "trtd_rolled_back", value=1)
+    until_metric(deployment, deployment.hosts[-1], "trtd_rolled_back", value=1)
 
     assert "Going back" not in deployment.trtctl("restart")
 
@@ -150,28 +140,28 @@ def test_the_commands_follow_a_rollout_to_its_end(deploy, tiny, spares):
         "rollback"
     )
     assert column(deployment.status(), "revision") == column(first, "revision")
-    metric(deployment, deployment.hosts[-1], "trtd_rollout_state", "none", value=1)
+    until_metric(deployment, deployment.hosts[-1], "trtd_rollout_state", "none", value=1)
 
 
 def test_a_restart_whose_launch_fails_leaves_the_replicas_and_shows_as_stuck(deploy):
     deployment = deploy(ranks=1, size=3, replicas=2, **QUICK).start()
-    before = all_serving(deployment)
+    before = trtctl_wait(deployment)
     deployment.ranks.damaged_hosts.update(deployment.hosts)
     done = deployment.attempt("restart")
     assert (done.returncode, "The launch of replica 1 has failed" in done.stderr) == (1, True), done
-    metric(deployment, before["leader"], "trtd_rollout_state", "stuck", value=1)
+    until_metric(deployment, before["leader"], "trtd_rollout_state", "stuck", value=1)
     assert "rollout-held" in refusal(deployment, "wait", "--rollout")
 
     deployment.ranks.damaged_hosts.clear()
     deployment.until(lambda status: status["rollout"] is None, "the rollout to go on and end")
-    assert min(column(all_serving(deployment), "generation")) > 1
+    assert min(column(trtctl_wait(deployment), "generation")) > 1
 
 
 def test_a_change_says_first_that_it_will_interrupt_the_only_replica(deploy, tiny):
     deployment = deploy(ranks=1, size=2)
     versions = StandInVersions(deployment, tiny)
     deployment.write_spec(replicas=1, **QUICK)
-    all_serving(deployment.start())
+    trtctl_wait(deployment.start())
     assert deployment.attempt("restart").stderr == ""
 
     (spare,) = [each["host"] for each in deployment.status()["members"] if each["role"] == "spare"]
@@ -185,7 +175,7 @@ def test_a_change_says_first_that_it_will_interrupt_the_only_replica(deploy, tin
 
 def test_a_spare_that_has_become_unfit_unnoticed_is_no_reason_to_give_no_warning(deploy):
     deployment = deploy(ranks=1, size=2, replicas=1, **QUICK).start()
-    all_serving(deployment)
+    trtctl_wait(deployment)
     spare = deployment.hosts[1]
     deployment.until(lambda status: roles(status)[spare] == "spare", "a spare")
     with socket.create_server((spare, deployment.port_base)):
@@ -194,21 +184,21 @@ def test_a_spare_that_has_become_unfit_unnoticed_is_no_reason_to_give_no_warning
 
 def test_commands_right_after_the_leaders_death_go_to_the_next_leader(deploy):
     deployment = deploy(ranks=1, size=5, replicas=1, **QUICK).start()
-    all_serving(deployment)
+    trtctl_wait(deployment)
     last = deployment.hosts[-1]
     for host in deployment.hosts[2::-1]:  # so that the replica is where no leader will die
         deployment.trtctl("drain", host)
     for command in (["restart"], ["reload"], ["drain", last]):
-        leader = all_serving(deployment, "--rollout")["leader"]
+        leader = trtctl_wait(deployment, "--rollout")["leader"]
         deployment.daemons[leader].kill()
         deployment.trtctl(*command)
         assert deployment.status()["leader"] not in (None, leader)
-    assert column(all_serving(deployment, "--rollout"), "hosts") == [[deployment.hosts[-2]]]
+    assert column(trtctl_wait(deployment, "--rollout"), "hosts") == [[deployment.hosts[-2]]]
 
 
 def test_a_reload_waits_for_a_new_count(deploy):
     deployment = deploy(ranks=1, size=3, replicas=1, **QUICK).start()
-    (kept,) = all_serving(deployment)["replicas"]
+    (kept,) = trtctl_wait(deployment)["replicas"]
     deployment.write_spec(replicas=4, **QUICK)
     assert finding(reload(deployment, "applied"), "too-few-replicas")
     assert column(deployment.status(), "state") == ["serving"] * 3 + ["waiting"]
@@ -232,7 +222,7 @@ def test_logs_are_read_by_replica_and_followed_through_a_replacement(deploy):
         with (folder / "rank0.log").open("a") as log:
             print(line, file=log)
 
-    first, old = all_serving(deployment)["replicas"]
+    first, old = trtctl_wait(deployment)["replicas"]
     say(first, "one")
     say(old, "two")
     assert deployment.trtctl("logs") == "one\n"
@@ -256,7 +246,7 @@ def test_logs_are_read_by_replica_and_followed_through_a_replacement(deploy):
     assert (next(news).host, next(news)) == (old["head"], ["still serving"])
 
     deployment.ranks.holds_loads = False
-    all_serving(deployment, "--rollout")
+    trtctl_wait(deployment, "--rollout")
     assert deployment.trtctl("logs", "--replica", "2") == "loading\n"
     assert deployment.trtctl("logs", "--replica", "2", "-g", "1") == "two\nstill serving\n"
 
@@ -264,14 +254,14 @@ def test_logs_are_read_by_replica_and_followed_through_a_replacement(deploy):
 def test_a_member_with_only_an_outline_shows_all_and_exports_nothing_false(deploy, monkeypatch):
     monkeypatch.setattr(heartbeats, "FEW_HOSTS", 1)
     deployment = deploy(ranks=1, size=3, replicas=2, **QUICK).start()
-    status = kill(deployment, all_serving(deployment), 2)
+    status = kill(deployment, trtctl_wait(deployment), 2)
     leader, head, spare = deployment.hosts
     assert (status["leader"], column(status, "head")) == (leader, [leader, head])
 
     told = daemons.connect(None).client.ask(protocol.GetStatus(), protocol.Status, spare)
     assert (told.host, len(told.replicas), len(told.members)) == (spare, 2, 3)
     for host, known in ((leader, {"1", "2"}), (head, {"2"}), (spare, set())):
-        metric(deployment, host, "trtd_replicas_ready", value=2)
+        until_metric(deployment, host, "trtd_replicas_ready", value=2)
         seen = metrics(deployment, host)
         assert {key[1] for key in seen if key[0] == "trtd_replica_state"} == known
         assert seen.get(("trtd_members", "absent")) == (0 if host == leader else None)

@@ -6,32 +6,15 @@ from tests.cluster.loopback import causes
 from tests.cluster.updates import finding, reload, undisturbed
 from tests.hosts import waiting
 from tests.inprocess.deployment import StandInVersions
+from tests.inprocess.replicas import QUICK, all_serving, pids, ready_slots
 from trtd._daemon import checkpoint_file
-
-QUICKLY = {"min_ready_time": 1}
-
-
-def all_serving(deployment, count, condition=lambda _: True):
-    def is_met(status):
-        states = [each["state"] for each in status["replicas"]]
-        return states == ["serving"] * count and not status["rollout"] and condition(status)
-
-    return deployment.until(is_met, f"{count} replicas to serve")
-
-
-def pids(status):
-    return [rank["pid"] for each in status["replicas"] for rank in each["ranks"]]
-
-
-def ready_slots(deployment, host):
-    return [slot for slot in range(8) if deployment.get(host, f"/ready/{slot}")[0] == 200]
 
 
 def test_one_host_runs_several_replicas_each_on_its_own_ports(deploy, tiny):
     deployment = deploy(ranks=2, size=1)
     versions = StandInVersions(deployment, tiny)
     keys = {"replicas": 2, "declared_gpus": [f"{deployment.port_base}-{n}" for n in range(6)]}
-    deployment.write_spec(**keys, **QUICKLY)
+    deployment.write_spec(**keys, **QUICK)
     status = all_serving(deployment.start(), 2)
     (host,) = deployment.hosts
     assert (ready_slots(deployment, host), deployment.get(host, "/ready")[0]) == ([0, 1], 200)
@@ -52,7 +35,7 @@ def test_one_host_runs_several_replicas_each_on_its_own_ports(deploy, tiny):
 def test_copies_outlive_their_daemons_also_in_a_rollout(deploy, tiny):
     deployment = deploy(ranks=2, size=6)
     versions = StandInVersions(deployment, tiny)
-    deployment.write_spec(replicas=2, **QUICKLY)
+    deployment.write_spec(replicas=2, **QUICK)
     before = all_serving(deployment.start(), 2)
     for hosts in ([before["leader"]], deployment.hosts):
         deployment.kill_daemons(*hosts)
@@ -108,7 +91,7 @@ def test_the_first_replica_is_relaunched_and_replaced_like_any_other(deploy, tin
     deployment = deploy(ranks=2, size=4)
     versions = StandInVersions(deployment, tiny)
     before = deployment.start().serving()
-    deployment.write_spec(replicas=1, **QUICKLY)
+    deployment.write_spec(replicas=1, **QUICK)
     reload(deployment, "applied")
     deployment.kill_rank(before, 1)
     status = all_serving(deployment, 1, lambda status: status["generation"] == 2)
@@ -126,7 +109,7 @@ def test_one_reload_adds_the_key_and_rolls_out_a_revision(deploy, tiny):
     versions = StandInVersions(deployment, tiny)
     deployment.start().serving()
     versions.point_at(versions.build("second"))
-    deployment.write_spec(replicas=1, **QUICKLY)
+    deployment.write_spec(replicas=1, **QUICK)
     reload(deployment, "switched")
     status = all_serving(deployment, 1)
     assert (deployment.ask(status), status["head"]) == (versions.new_answer, deployment.hosts[2])
@@ -146,13 +129,13 @@ def test_one_reload_changes_the_size_a_port_the_hosts_and_the_key(deploy, tiny):
     deployment = deploy(ranks=2, size=5)
     versions = StandInVersions(deployment, tiny)
     *staying, dropped = deployment.hosts
-    deployment.write_spec(replicas=2, **QUICKLY)
+    deployment.write_spec(replicas=2, **QUICK)
     all_serving(deployment.start(), 2, lambda status: all(m["pid"] for m in status["members"]))
 
     versions.point_at(versions.build("smaller", tp=1))
     deployment.trtctl("keygen", "--force", deployment.folder / "cluster.key")
     port = deployment.port_base + 95
-    deployment.write_spec(replicas=3, hosts=staying, http_port=port, **QUICKLY)
+    deployment.write_spec(replicas=3, hosts=staying, http_port=port, **QUICK)
     reload(deployment, "switched")
     status = all_serving(deployment, 3)
     assert {each["endpoints"]["http"].split(":")[1] for each in status["replicas"]} == {str(port)}
@@ -165,6 +148,6 @@ def test_a_reload_that_adds_the_key_says_that_its_revision_will_interrupt(deploy
     versions = StandInVersions(deployment, tiny)
     deployment.start().serving()
     versions.point_at(versions.build("second"))
-    deployment.write_spec(replicas=1, **QUICKLY)
+    deployment.write_spec(replicas=1, **QUICK)
     assert finding(reload(deployment, "switched", "--dry-run"), "rollout-interrupts")
     assert finding(reload(deployment, "switched"), "rollout-interrupts")

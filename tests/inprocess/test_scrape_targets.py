@@ -6,7 +6,7 @@ import pytest
 
 from tests.cluster.loopback import metrics
 from tests.hosts import waiting
-from tests.inprocess.test_replica_commands import QUICK, all_serving, metric
+from tests.inprocess.replicas import QUICK, trtctl_wait, until_metric
 from trtd._core.view import Endpoints, View
 from trtd._daemon import scrape_targets
 
@@ -35,27 +35,27 @@ def test_each_server_is_listed_by_its_head_alone_wherever_it_moves(deploy):
     alone = deployment.serving()
     wait_until_listed(deployment, alone)
     assert metrics(deployment, alone["head"])["trtd_revision_info", alone["revision"]] == 1
-    metric(deployment, alone["head"], "trtd_gpus", "free", value=2)
+    until_metric(deployment, alone["head"], "trtd_gpus", "free", value=2)
 
     deployment.kill_rank(alone, 0)
     deployment.serving(after=alone["generation"])
-    metric(deployment, alone["head"], "trtd_restarts_total", "rank-killed", value=1)
+    until_metric(deployment, alone["head"], "trtd_restarts_total", "rank-killed", value=1)
 
     deployment.write_spec(replicas=2, **QUICK)
     deployment.trtctl("reload")
-    both = all_serving(deployment)
+    both = trtctl_wait(deployment)
     wait_until_listed(deployment, both)
     for host in (each["head"] for each in both["replicas"]):  # the metrics follow the reload
-        metric(deployment, host, "trtd_replicas_ready", value=2)
-        metric(deployment, host, "trtd_ready", value=1)
+        until_metric(deployment, host, "trtd_replicas_ready", value=2)
+        until_metric(deployment, host, "trtd_ready", value=1)
     assert metrics(deployment, alone["head"])["trtd_restarts_total", "rank-killed"] == 1
 
     deployment.trtctl("drain", alone["head"])
-    moved = all_serving(deployment)
+    moved = trtctl_wait(deployment)
     assert alone["head"] not in [each["head"] for each in moved["replicas"]]
     wait_until_listed(deployment, moved)
     for state, number in (("in-use", 2), ("free", 0), ("taken", 0), ("quarantined", 0)):
-        metric(deployment, moved["leader"], "trtd_gpus", state, value=number)
+        until_metric(deployment, moved["leader"], "trtd_gpus", state, value=number)
 
 
 @pytest.mark.parametrize(

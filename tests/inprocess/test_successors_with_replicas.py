@@ -9,7 +9,7 @@ import pytest
 from tests.cluster.updates import reload, undisturbed
 from tests.hosts import waiting
 from tests.inprocess.deployment import CURRENT
-from tests.inprocess.test_replicas import QUICKLY, all_serving, pids, ready_slots
+from tests.inprocess.replicas import QUICK, all_serving, pids, ready_slots
 from tests.supervisor.support import polling
 from trtd._causes import Cause
 from trtd._daemon import checkpoint_file, successor
@@ -21,7 +21,7 @@ from trtd._findings import Finding, TrtdError
 def two_on_one_host(deploy):
     deployment = deploy(ranks=1, size=1)
     gpus = [f"{deployment.port_base}-{n}" for n in range(2)]
-    deployment.write_spec(replicas=2, declared_gpus=gpus, **QUICKLY)
+    deployment.write_spec(replicas=2, declared_gpus=gpus, **QUICK)
     return deployment, all_serving(deployment.start(), 2)
 
 
@@ -107,7 +107,7 @@ def test_the_gang_outlives_a_daemon_that_dies_as_it_makes_it_the_first_replica(d
 
 
 def test_restart_daemon_takes_the_leader_last_and_leaves_every_replica_serving(deploy):
-    deployment = deploy(ranks=2, size=5, replicas=2, **QUICKLY).start()
+    deployment = deploy(ranks=2, size=5, replicas=2, **QUICK).start()
     before = all_serving(deployment, 2, lambda status: all(m["pid"] for m in status["members"]))
     leader, worker, head, other_worker, spare = deployment.hosts
     turns = [spare, worker, other_worker, head, leader]

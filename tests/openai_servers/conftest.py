@@ -13,6 +13,7 @@ import aiohttp
 import pytest
 
 from tests import stand_ins
+from tests.host.support import until
 from tests.hosts.waiting import TIMEOUT
 from tests.planning import support
 from tests.stand_ins.openai_http import HttpSwitches
@@ -49,13 +50,6 @@ def spec_with(port):
     keys = OpenAiKeys(model="/models/chat", model_name="chat")
     ports = replace(Ports.from_base(), http=port)
     return support.spec([HOST], server="vllm", openai=keys, ports=ports)
-
-
-async def until(condition, what):
-    deadline = asyncio.get_running_loop().time() + TIMEOUT
-    while not condition():
-        assert asyncio.get_running_loop().time() < deadline, f"Waited {TIMEOUT} s for {what}."
-        await asyncio.sleep(0.01)
 
 
 class Scene:

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.openai_servers.conftest import until
+from tests.host.support import until
 from trtd._host import pidfd
 from trtd._host.process import Process
 from trtd._servers.openai import drain

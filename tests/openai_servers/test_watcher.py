@@ -9,7 +9,8 @@ import sys
 
 import pytest
 
-from tests.openai_servers.conftest import HOST, KEY_VARIABLE, until
+from tests.host.support import until
+from tests.openai_servers.conftest import HOST, KEY_VARIABLE
 from trtd._core.config import endpoints_of
 from trtd._host import connections
 from trtd._host.connections import to_port

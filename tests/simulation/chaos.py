@@ -260,7 +260,7 @@ class _Story:
             daemon.last_act = None
         for name, host in world.hosts.items():
             world.thaw(name)
-            if host.legacy:
+            if host.inheritance:
                 world.start(name)
             host.fails_loads, host.memory_lag = False, 0.0
             if name not in unmended:

@@ -25,7 +25,7 @@ _ROUTINE = (events.Tick, events.Received, events.ProgressSeen, events.LinkChange
 
 
 @dataclass(frozen=True)
-class Legacy:
+class Inheritance:
     """What a daemon has left in its supervisor's care."""
 
     checkpoint: bytes
@@ -54,7 +54,7 @@ class Host:
         self.skew = 0.0  # of its wall clock
         self.is_older = False  # its release has no supervisor, and ignores what it does not know
         self.daemon = None
-        self.legacy = None  # while its supervisor has no daemon
+        self.inheritance = None  # while its supervisor has no daemon
         self.launch = None
         self.outcome = None  # of its last daemon
         self.saved = PersistentState()
@@ -96,7 +96,7 @@ class Host:
             return
         daemon.alive = False
         self._world.referee.on_death(daemon)
-        self.daemon, self.legacy, self.reserved = None, daemon.legacy(), ()
+        self.daemon, self.inheritance, self.reserved = None, daemon.inheritance(), ()
         if self.launch:
             extra = RESTART_PATIENCE if daemon.has_announced else 0
             self.launch.detach(lease=0.9 * self._world.timeouts.host + extra)
@@ -106,7 +106,7 @@ class Host:
         if self.daemon:
             self.daemon.alive = False
             self._world.referee.on_death(self.daemon)
-        self.legacy = None
+        self.inheritance = None
         if launch := self.launch:
             launch.over = launch.job.broken = True
             if not quietly:
@@ -133,17 +133,19 @@ class Daemon:
         self._summary = None
         self.has_announced = False
         self.last_act = None  # is called in place of the rest of its next step with actions
-        legacy, host.legacy = host.legacy, None
-        self.is_successor = legacy is not None
-        self.settings = legacy.settings if legacy else host.settings
+        inheritance, host.inheritance = host.inheritance, None
+        self.is_successor = inheritance is not None
+        self.settings = inheritance.settings if inheritance else host.settings
         self.key = self.settings.key
-        self.reloader = Reloader(world, self, legacy.staged if legacy else {})
-        if legacy:
-            saved = msgspec.json.decode(legacy.checkpoint, type=Checkpoint)
-            self.incarnation, self._origin = saved.incarnation, legacy.origin
+        self.reloader = Reloader(world, self, inheritance.staged if inheritance else {})
+        if inheritance:
+            saved = msgspec.json.decode(inheritance.checkpoint, type=Checkpoint)
+            self.incarnation, self._origin = saved.incarnation, inheritance.origin
         config = self.config_for(self.settings).at(host.unix_time, self._now)
-        if legacy:
-            staged = {ticket: self.config_for(new) for ticket, (new, _) in legacy.staged.items()}
+        if inheritance:
+            staged = {
+                ticket: self.config_for(new) for ticket, (new, _) in inheritance.staged.items()
+            }
             self.node = resuming.resume(saved, config, staged, self._now)
         else:
             self.node = node.start(config, host.saved, self._now)
@@ -152,9 +154,9 @@ class Daemon:
         self._remember(self.node.member.persistent)
         self._clock.after(0, self._tick)
 
-    def legacy(self):
+    def inheritance(self):
         written = msgspec.json.encode(self.checkpoint)
-        return Legacy(written, self.settings, dict(self.reloader.staged), self._origin)
+        return Inheritance(written, self.settings, dict(self.reloader.staged), self._origin)
 
     def resume(self):
         """Attach to the ranks, and do what the daemon before may have left undone."""

@@ -103,7 +103,7 @@ class World:
     def start(self, *names):
         for name in names or self.names:
             host = self.hosts[name]
-            if host.daemon is None and (host.legacy or name in host.settings.hosts):
+            if host.daemon is None and (host.inheritance or name in host.settings.hosts):
                 self.clock.note(name, "! starts")
                 host.outcome, host.daemon = None, Daemon(self, host)
                 self.referee.on_birth(host.daemon)
@@ -113,7 +113,7 @@ class World:
 
     def start_anew(self, name):
         """Start a successor that cannot read the checkpoint."""
-        if self.hosts[name].legacy:
+        if self.hosts[name].inheritance:
             self.clock.note(name, "! loses its checkpoint")
             self.hosts[name].end_daemon(quietly=False)
         self.start(name)
@@ -133,10 +133,10 @@ class World:
             self.clock.note(name, f"! its daemon ends, for {away and round(away, 2)} s")
             host.lose_daemon()
             if away is not None:
-                self.clock.after(away, succeed, host.legacy)
+                self.clock.after(away, succeed, host.inheritance)
 
-        def succeed(legacy):
-            if host.legacy is legacy:
+        def succeed(inheritance):
+            if host.inheritance is inheritance:
                 self.start(name)
 
         if in_a_step:

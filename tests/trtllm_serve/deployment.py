@@ -4,11 +4,9 @@ import json
 import os
 import types
 
-import openai
-
 from tests import stand_ins
 from tests.cluster.loopback import BIN, PROMPT, Deployment
-from tests.hosts import waiting
+from tests.gateway.support import client_of
 from tests.stand_ins.openai_http import HttpSwitches
 from tests.trtllm_serve import support
 
@@ -37,13 +35,7 @@ class TrtllmServeDeployment(Deployment):
         super().write_spec(env=self._env | (env or {}), **own | keys)
 
     def client(self, status):
-        return openai.OpenAI(
-            base_url=status["endpoints"]["url"],
-            api_key="none",
-            max_retries=0,
-            timeout=waiting.TIMEOUT,
-            http_client=openai.DefaultHttpxClient(trust_env=False),
-        )
+        return client_of(status["endpoints"]["url"])
 
     def ask(self, status, prompt=PROMPT, max_tokens=16):
         with self.client(status) as client:

@@ -4,7 +4,8 @@ import asyncio
 import socket
 
 from tests import free_ports
-from tests.openai_servers.conftest import HOST, until
+from tests.host.support import until
+from tests.openai_servers.conftest import HOST
 from trtd._host import ports
 from trtd._servers.trtllm_serve import port
 

@@ -78,7 +78,7 @@ class Target(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def trial_id(self) -> str:
-        """What the end of this target's trial is recorded under."""
+        """The id of the record of this target's trial."""
         return f"{self.launch_config.key}@{self.after}.{self.serial}"
 
 

@@ -56,7 +56,7 @@ class Store:
         self.persistent, self.launch_settings = state.persistent, state.launch_settings
 
     async def tell_of_damage(self, warn: Warn) -> None:
-        """Warn of a damaged state file until the operator removes it, and so shows they know."""
+        """Warn of a damaged state file until the operator has removed it."""
         warn("damage", self.damage)
         if self._renamed:
             while await in_thread(partial(os.path.lexists, self._renamed)):  # noqa: ASYNC110

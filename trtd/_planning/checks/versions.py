@@ -105,7 +105,7 @@ def _differing(
 def _minorities(
     versions: Mapping[str, str | None], cause: Cause, program: str, remedy: str
 ) -> Iterator[Finding]:
-    """Yield a finding for each version of a program but the one that most hosts have."""
+    """Yield a finding for each version of a program other than the one that most hosts have."""
     hosts: dict[str, list[str]] = {}
     for host, version in versions.items():
         if version:

@@ -29,7 +29,7 @@ def time_to_watch(
 def activity(
     before: CounterSample, after: CounterSample, pipeline: Pipeline, *, counts_iterations: bool
 ) -> Activity:
-    """Judge from two samples that lie `time_to_watch` apart.
+    """Return the activity shown by two samples that lie `time_to_watch` apart.
 
     Counters stand still in a stall too, so only samples after a probe's answer show idleness.
     """

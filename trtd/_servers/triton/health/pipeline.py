@@ -24,7 +24,7 @@ class Pipeline:
     counted_by_triton: frozenset[str] = frozenset()
     probe_may_be_cached: bool = False
     probe_iterations: int = 3  # the most that one probe takes
-    has_short_iterations: bool = True  # and publishes each soon
+    has_short_iterations: bool = True  # the iteration counter moves at least every few seconds
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -15,8 +15,8 @@ from trtd._servers.triton.health.pipeline import Pipeline, Routes, routes
 
 # In seconds.
 PUBLISHING_DELAY = 0.4  # a response or an iteration shows in the metrics within this time
-_UNUSED_ROUTE = 10.0  # after which the probe tries steps that no client has passed
-_FAILING_TIME = 5.0  # after its last error, for which a step off the probe's route is broken
+_UNUSED_ROUTE = 10.0  # with no client in the probe's steps, after which a probe tries them
+_FAILING_TIME = 5.0  # for which a step off the probe's route stays broken after its last error
 
 _STEP_ERRORS = 5  # with no output between them, which show a step after the LLM to be broken
 
@@ -27,7 +27,7 @@ class ModelWork:
 
     taken: float = 0  # requests that have come to wait for it
     errors: float = 0
-    error_at: float = -math.inf  # of the last
+    error_at: float = -math.inf  # of its last error
     backlog: float = 0  # what is left of the requests that it held at the LLM's last output
 
 
@@ -40,8 +40,8 @@ class ProgressTracker:
     sample: CounterSample | None = None
     read_at: float = -math.inf
     steps: Mapping[str, ModelWork] = field(default_factory=dict)
-    counter_has_moved: bool = False
-    has_unreported_output: bool = False  # of the LLM, while a step was stuck
+    counter_has_moved: bool = False  # the LLM's counter of iterations
+    has_unreported_output: bool = False  # the LLM gave it while a step was stuck
     engines_are_idle: bool = False
     holds_client_requests: bool = False
     progress_at: float = -math.inf
@@ -80,7 +80,7 @@ def after_sample(
     llm_before, llm = before.of(pipeline.llm), sample.of(pipeline.llm)
     iterations = _rise(llm_before.iterations, llm.iterations)
 
-    own = int(_shows_probe(tracker, before, sample, found))
+    own = int(_shows_probe(tracker, before, sample, found))  # answers that were to the probe
     has_answered = outputs.get(pipeline.llm, 0) > own
     has_iterated = iterations > own * pipeline.probe_iterations
     # With pipeline stages, single iterations of a healthy executor have nothing scheduled.
@@ -88,22 +88,12 @@ def after_sample(
     has_cleared_backlog = any(
         step.backlog and outputs.get(name) for name, step in tracker.steps.items()
     )
-    steps = {
-        name: _step(tracker.steps.get(name, ModelWork()), name, before, sample, found, has_worked)
-        for name in (*found.steps, *found.callers)
-        if sample.of(name).outputs is not None
-    }
+    steps = _steps(tracker, sample, found, now, llm_has_worked=has_worked)
     if llm.running is None:
         llm_is_idle = tracker.counts_iterations and not has_iterated
     else:
         llm_is_idle = llm.running <= open_probes
     others_are_idle = all(_is_idle(before.of(n), sample.of(n)) for n in pipeline.other_engines)
-    steps = {
-        name: replace(step, error_at=now)
-        if sample.of(name).errors > before.of(name).errors
-        else step
-        for name, step in steps.items()
-    }
     on_route = (pipeline.llm, *steps)
     is_used = any(outputs.get(name) for name in found.probed & found.steps.keys())
     tracker = replace(
@@ -184,6 +174,25 @@ def _shows_probe(
     return tracker.error_at > since and may_have_passed
 
 
+def _steps(
+    tracker: ProgressTracker,
+    sample: CounterSample,
+    found: Routes,
+    now: float,
+    *,
+    llm_has_worked: bool,
+) -> dict[str, ModelWork]:
+    """Return the new record of each model around the LLM that counts its outputs."""
+    before, steps = tracker.sample or sample, {}
+    for name in (*found.steps, *found.callers):
+        if sample.of(name).outputs is not None:
+            last = tracker.steps.get(name, ModelWork())
+            step = _step(last, name, before, sample, found, llm_has_worked)
+            has_failed = sample.of(name).errors > before.of(name).errors
+            steps[name] = replace(step, error_at=now) if has_failed else step
+    return steps
+
+
 def _step(
     step: ModelWork,
     name: str,
@@ -233,9 +242,10 @@ def _stuck_steps(tracker: ProgressTracker) -> set[str]:
 
 
 def _broken_steps(tracker: ProgressTracker) -> set[str]:
-    """Return the steps that turn the LLM's output into errors. An earlier one may refuse many.
+    """Return the steps that turn the LLM's output into errors.
 
-    No probe can clear a step off its route, so there the errors count only while they go on.
+    A step before the LLM does not count, since it may rightly refuse many requests. No probe can
+    show that a step off its route has recovered, so there errors count only while they go on.
     """
     found = tracker.routes
     return {

@@ -16,7 +16,7 @@ def has_cache(model: Model) -> bool:
 
 
 def input_to_vary(model: Model) -> Tensor | None:
-    """Return the probe's prompt, or else a seed. None with no cache, or with no input to change."""
+    """Return the probe's prompt, or else a seed. None if there is no cache or no such input."""
     if not has_cache(model):
         return None
     for tensor in model.probe.inputs:

@@ -44,7 +44,7 @@ def _parts(model: Model, link: Callable[..., str]) -> Iterator[tuple[str, tuple[
         for version in folder.versions or ("1",):
             yield f"{folder.name}/{version}", ("version", folder.name, version)
         for name, path in folder.tree.files.items():
-            if _counts(name):
+            if _is_in_revision(name):
                 yield f"{folder.name}/{name}", (folder.name, name, link(path))
     yield "the number of ranks", ("ranks", model.name, str(model.shape))
     if model.settings:
@@ -62,7 +62,7 @@ def _hash(value: object) -> str:
     return hashlib.sha256(json.dumps(value).encode()).hexdigest()
 
 
-def _counts(name: str) -> bool:
+def _is_in_revision(name: str) -> bool:
     """Whether a file is part of the revision. What an editor or a file server leaves is not."""
     parts = PurePosixPath(name).parts
     if (

@@ -17,7 +17,7 @@ from trtd._servers.triton.repository.folders import ModelFolder
 
 _Fault = tuple[str, str, str]  # the field, the message and the remedy
 
-_MAX_STEPS = 100  # that are checked, since each is compared with all inputs of its model
+_MAX_STEPS = 100  # the most that are checked, since each is compared with all its model's inputs
 # Those from which Triton infers a backend.
 _PLATFORMS = frozenset({
     "ensemble", "libtorch", "onnxruntime_onnx", "pytorch_libtorch", "tensorflow_graphdef",
