@@ -58,6 +58,12 @@ def test_a_cold_file_is_read_at_the_rate_and_is_cached_afterwards(cold_file):
     assert sum(pauses) == pytest.approx(100 * progress.fetched / MIB, rel=0.1)
 
 
+def test_a_cold_part_is_read_twice_so_that_the_kernel_keeps_it(cold_file, tmp_path):
+    with cold_file.open("rb") as source, (tmp_path / "sink").open("wb") as sink:
+        assert not page_cache.load(source.fileno(), sink.fileno(), 0, 8 * MIB)
+    assert (tmp_path / "sink").stat().st_size == 2 * 8 * MIB
+
+
 def test_it_takes_no_more_than_the_room(cold_file, monkeypatch):
     assert 0 < page_cache.room() < os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE
     monkeypatch.setattr(page_cache, "room", lambda: 16 * MIB)

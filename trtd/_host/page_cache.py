@@ -32,12 +32,20 @@ def load(source: int, sink: int, offset: int, size: int) -> bool:
 
     `sink` is /dev/null. Sending the part there copies nothing, so a cached part costs little.
     """
-    blocks, started, end = _blocks_read(), time.perf_counter(), offset + size
-    while offset < end and (sent := os.sendfile(sink, source, offset, end - offset)):
-        offset += sent
+    blocks, started = _blocks_read(), time.perf_counter()
+    _send(source, sink, offset, size)
     # Some file systems count no blocks, so the time tells too.
     is_quick = time.perf_counter() - started < max(size / _CACHED_RATE, 0.002)
-    return is_quick and _blocks_read() == blocks
+    was_cached = is_quick and _blocks_read() == blocks
+    if not was_cached:  # the kernel first drops the pages that have been read only once
+        _send(source, sink, offset, size)
+    return was_cached
+
+
+def _send(source: int, sink: int, offset: int, size: int) -> None:
+    end = offset + size
+    while offset < end and (sent := os.sendfile(sink, source, offset, end - offset)):
+        offset += sent
 
 
 def _blocks_read() -> int:
