@@ -43,6 +43,24 @@ async def test_a_head_talks_with_hosts_that_started_before_it_and_after_it():
 
 
 @in_loop
+async def test_the_first_of_many_links_gets_on_before_the_last_is_opened(monkeypatch):
+    steps = []
+
+    async def run(self):
+        steps.append(("opened", self._host))
+        await asyncio.sleep(0)
+        steps.append(("went on", self._host))
+
+    monkeypatch.setattr(link.Link, "run", run)
+    names = [f"host{number}" for number in range(8)]
+    async with cluster() as hosts:
+        await hosts.dialling(*names)
+        await until(lambda: len(steps) == 2 * len(names))
+    assert [host for step, host in steps if step == "opened"] == names
+    assert steps.index(("went on", names[0])) < steps.index(("opened", names[-1]))
+
+
+@in_loop
 async def test_two_heads_can_call_each_other():
     async with cluster() as hosts:
         rival, head = await hosts.listening(WORKER), await hosts.dialling(WORKER)

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Iterable
+from functools import partial
 
 import msgspec
 import zmq
@@ -89,6 +90,7 @@ class Mesh:
         self._answering: set[asyncio.Task[None]] = set()
         self._routes: dict[str, bytes] = {}  # back to each head that has sent a heartbeat
         self._links: dict[str, tuple[Link, asyncio.Task[None]]] = {}
+        self._opening = asyncio.Lock()
 
     async def listen(
         self, answer: Callable[[bytes], Awaitable[bytes]] | None = None
@@ -114,7 +116,7 @@ class Mesh:
         # In the list's order, which is also that in which hosts would make themselves head.
         for host in [host for host in wanted if host not in self._links]:
             link = Link(self._context, self._key, host, self._port, self._emit)
-            self._links[host] = link, self._tasks.supervise(link.run)
+            self._links[host] = link, self._tasks.supervise(partial(self._run_link, link))
 
     def send(self, host: str, message: Message) -> None:
         if isinstance(message.body, HeadHeartbeat):
@@ -139,6 +141,15 @@ class Mesh:
         for _ in range(3):
             await asyncio.sleep(0)
         self._context.destroy()
+
+    async def _run_link(self, link: Link) -> None:
+        """Open one link in each turn of the loop, so that the first need not wait for the last.
+
+        A thousand take seconds, in which the first hosts would each make themselves head.
+        """
+        async with self._opening:
+            await asyncio.sleep(0)
+        await link.run()
 
     async def _receive(self) -> None:
         while True:
