@@ -11,10 +11,8 @@ from benchmarks import outside, rig
 from benchmarks.results import Row, compared, figure
 from benchmarks.rig import RANKS, Rig
 from tests.hosts.deployment import Deployment, skip_unloading
-from tests.hosts.host import Host
 
 _SETTLING_SECONDS, _ROUND_SECONDS = 3, 7
-_MPI = ("mpirun", "orted", "prterun", "prted")
 
 
 def measure(hosts: Rig, rounds: int) -> list[Row]:
@@ -24,7 +22,7 @@ def measure(hosts: Rig, rounds: int) -> list[Row]:
         roles = {"head": cluster.hosts[0], "worker": cluster.hosts[1], "spare": cluster.hosts[-1]}
         with rig.running(deployment):
             time.sleep(_SETTLING_SECONDS)
-            usages = [_Usage(role, list(_own(_supervisor(host)))) for role, host in roles.items()]
+            usages = [_Usage(role, outside.trtd_processes(host)) for role, host in roles.items()]
             for _ in range(rounds):
                 time.sleep(_ROUND_SECONDS)
                 for usage in usages:
@@ -39,10 +37,10 @@ class _Usage:
         self._role, self._processes = role, processes
         self._percents: list[list[float]] = []  # for each sample, of each process
         self._megabytes: list[float] = []
-        self._at, self._used = time.monotonic(), list(map(_processor_seconds, processes))
+        self._at, self._used = time.monotonic(), list(map(outside.processor_seconds, processes))
 
     def sample(self) -> None:
-        now, used = time.monotonic(), list(map(_processor_seconds, self._processes))
+        now, used = time.monotonic(), list(map(outside.processor_seconds, self._processes))
         pairs = zip(used, self._used, strict=True)
         self._percents.append([100 * (new - old) / (now - self._at) for new, old in pairs])
         self._megabytes.append(_megabytes(self._processes))
@@ -71,25 +69,6 @@ class _Usage:
     def _by_process(self, values: Iterable[float]) -> str:
         pairs = zip(self._processes, values, strict=True)
         return ", ".join(f"{process.name()} {figure(value)}" for process, value in pairs)
-
-
-def _supervisor(host: Host) -> psutil.Process:
-    return outside.processes(host, "trtd")[0]  # parents come first
-
-
-def _own(process: psutil.Process) -> Iterator[psutil.Process]:
-    """Yield it and its descendants, except those that the baseline has too: MPI and the server."""
-    if process.name() == "tritonserver" or not outside.is_alive(process):
-        return
-    if process.name() not in _MPI:
-        yield process
-    for child in process.children():
-        yield from _own(child)
-
-
-def _processor_seconds(process: psutil.Process) -> float:
-    """Read the clock that clock_getcpuclockid(3) names, since /proc counts only in hundredths."""
-    return time.clock_gettime(~process.pid << 3 | 2)
 
 
 def _megabytes(processes: Iterable[psutil.Process]) -> float:

@@ -22,6 +22,7 @@ T = TypeVar("T")
 TOKENS = 32  # of a whole answer
 CLONE_NEWNS, _CLONE_NEWNET = 0x20000, 0x40000000
 _TIMEOUT = 60
+_MPI = ("mpirun", "orted", "prterun", "prted")
 _GENERATE = "/v2/models/ensemble/generate"
 _PROMPT = {"text_input": "Once upon a time", "end_id": -1}
 
@@ -117,6 +118,23 @@ def processes(host: Host, name: str) -> list[psutil.Process]:
 def server(host: Host) -> psutil.Process:
     (found,) = processes(host, "tritonserver")
     return found
+
+
+def trtd_processes(host: Host) -> list[psutil.Process]:
+    """Return the supervisor and its descendants, without MPI's daemon and the server."""
+
+    def own(process: psutil.Process) -> Iterator[psutil.Process]:
+        if is_alive(process) and process.name() != "tritonserver":
+            yield from [] if process.name() in _MPI else [process]
+            for child in process.children():
+                yield from own(child)
+
+    return list(own(processes(host, "trtd")[0]))  # parents come first
+
+
+def processor_seconds(process: psutil.Process) -> float:
+    """Read the clock that clock_getcpuclockid(3) names, since /proc counts only in hundredths."""
+    return time.clock_gettime(~process.pid << 3 | 2)
 
 
 def is_alive(process: psutil.Process) -> bool:

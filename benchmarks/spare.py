@@ -24,8 +24,8 @@ from tests.hosts.deployment import Deployment, skip_unloading
 from tests.hosts.host import Host
 
 _RANKS = 2
-_ENGINE_BYTES = 120_000_000
-_BYTES_A_SECOND = 8_000_000
+_ENGINE_BYTES = 60_000_000
+_BYTES_A_SECOND = 4_000_000
 _TARGET = 0.3
 
 

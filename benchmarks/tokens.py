@@ -6,6 +6,7 @@ frozen during the other's turn. A request in flight goes on at its side's next t
 
 import contextlib
 import math
+import os
 import threading
 import time
 from collections.abc import Sequence
@@ -70,7 +71,7 @@ class _Side:
 
 def measure(hosts: Rig, rounds: int) -> list[Row]:
     """Each round launches both anew, since one launch may be a little faster than the next."""
-    rates = []
+    rates, percents = [], []
     with hosts.boot(2 * RANKS) as cluster:
         deployment = Deployment(cluster, ranks=RANKS, hosts=cluster.hosts[:RANKS])
         skip_unloading(deployment.hosts)
@@ -80,7 +81,11 @@ def measure(hosts: Rig, rounds: int) -> list[Row]:
             with rig.running(deployment):
                 expected = outside.generate(mpirun.head, outside.TOKENS)
                 sides = [_Side(cluster, deployment.hosts), _Side(cluster, mpirun.hosts)]
+                own = [each for host in deployment.hosts for each in outside.trtd_processes(host)]
+                before = sum(map(outside.processor_seconds, own))
                 found = _round(sides[::-1] if number % 2 else sides, expected)
+                used = sum(map(outside.processor_seconds, own)) - before
+                percents.append(100 * used / (_TURNS * _TURN_SECONDS * os.cpu_count()))
                 rates.append([found[side] for side in sides])
             mpirun.stop()
     ours, theirs = zip(*rates, strict=True)
@@ -94,7 +99,8 @@ def measure(hosts: Rig, rounds: int) -> list[Row]:
         ratio=f"{ratio:.3f} (95%: {low:.3f}-{high:.3f})",
         target=f"At least {_TARGET} x" + (", which lies within the interval" if is_open else ""),
         is_met=ratio >= _TARGET,
-        details=f"Each round's ratio: {each}.",
+        details=f"Each round's ratio: {each}. trtd's own processes took "
+        f"{results.spread(percents)}% of the cores, which they share with the ranks here.",
     )
     return [row]
 
