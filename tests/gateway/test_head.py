@@ -17,14 +17,14 @@ from trtd._cli.trtctl import main as trtctl
 from trtd._core.view import Endpoints
 from trtd._daemon.protocol import Status
 from trtd._gateway.chat import ApiError
-from trtd._gateway.head import Head
+from trtd._gateway.head import HeadFollower
 
 
 @pytest.mark.parametrize("says", [[], ["One"]], ids=["queued", "streaming"])
 def test_a_new_generation_ends_the_requests_to_a_silent_head(says):
     async def scene(old, new):
         places = [None, (old.endpoint, 1), None, (new.endpoint, 2)]
-        head = Head(lambda: places.pop(0))
+        head = HeadFollower(lambda: places.pop(0))
         await head.look()
         with pytest.raises(ApiError, match="not been launched"):
             _ = head.triton

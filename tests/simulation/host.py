@@ -10,7 +10,7 @@ from tests.simulation.reloader import Reloader, Settings
 from trtd._core import actions, events, incidents, node
 from trtd._core.checkpoint import resuming, saving
 from trtd._core.checkpoint.format import Checkpoint
-from trtd._core.config import HEARTBEAT, RESTART_PATIENCE, Config
+from trtd._core.config import HEARTBEAT, RESTART_GRACE, Config
 from trtd._core.incidents import Weight
 from trtd._core.messages import ClusterIdentity
 from trtd._core.persistent_state import PersistentState
@@ -98,7 +98,7 @@ class Host:
         self._world.referee.on_death(daemon)
         self.daemon, self.inheritance, self.reserved = None, daemon.inheritance(), ()
         if self.launch:
-            extra = RESTART_PATIENCE if daemon.has_announced else 0
+            extra = RESTART_GRACE if daemon.has_announced else 0
             self.launch.detach(lease=0.9 * self._world.timeouts.host + extra)
 
     def end_daemon(self, *, quietly):

@@ -49,7 +49,7 @@ def serve(
         remedy = "In trtd's checkout, run: pip install '.[gateway]'"
         raise refusal(Cause.PROGRAM_MISSING, message, remedy)
     from trtd._gateway import run
-    from trtd._gateway.completion import Settings
+    from trtd._gateway.completion import GatewaySettings
     from trtd._gateway.head import Locate
     from trtd._gateway.tokenizer import Tokenizer
 
@@ -61,7 +61,7 @@ def serve(
     else:
         locate = locator = _DaemonLocator(spec)
         name = model_name or locator.deployment
-    settings = Settings(
+    settings = GatewaySettings(
         tokenizer=loaded, model_name=name, triton_model=triton_model, max_tokens=max_tokens
     )
     with run.listen(*listen) as listener:

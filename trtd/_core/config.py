@@ -13,7 +13,7 @@ from trtd._spec.schema import Restarts, Spec, Timeouts
 # In seconds.
 HEARTBEAT = 0.5
 SILENCE = 2.0  # four heartbeats; after it, a peer that has no ranks counts as absent
-RESTART_PATIENCE = 20.0  # before the silence of a daemon counts, if it has announced its restart
+RESTART_GRACE = 20.0  # for which a daemon may be silent after it has announced its restart
 PROBE_INTERVAL = 1.0
 OVERDUE = 2 * PROBE_INTERVAL  # since the last sign of progress
 CLAIM_TIMEOUT = 30.0

@@ -14,7 +14,7 @@ from trtd._collective.messages import HostProgress, Order
 from trtd._core import events, node
 from trtd._core.incidents import Incident
 from trtd._core.reload.messages import CheckLaunch, ReloadOrder
-from trtd._daemon import askers, incident_sync, last_lines, log, log_parts, patience, protocol
+from trtd._daemon import askers, incident_sync, last_lines, log, log_parts, protocol, retrying
 from trtd._daemon.collective import Collective
 from trtd._daemon.host_files import HostFiles
 from trtd._daemon.launch_check import LaunchCheck
@@ -108,7 +108,7 @@ class RequestHandlers:
         try:
             if host not in self._shell.spec.hosts:
                 raise OSError
-            asking = patience.ask(
+            asking = retrying.ask(
                 self._shell, host, request, _PEER_SECONDS, trusted=trusted, asker=asker
             )
             return await asyncio.wait_for(asking, _RESTART_SECONDS)

@@ -9,7 +9,7 @@ from trtd._causes import Cause
 from trtd._core.reload import launch_check
 from trtd._core.reload.messages import CheckLaunch, LaunchAnswers, LaunchChecked
 from trtd._core.targets import LaunchConfig
-from trtd._daemon import log, patience, protocol, staging
+from trtd._daemon import log, protocol, retrying, staging
 from trtd._daemon.shell import Shell
 from trtd._findings import Finding, TrtdError
 
@@ -87,8 +87,8 @@ class LaunchCheck:
             if host == self._shell.host:
                 return await self.obey(order)
             # A quick question first, or an absent host would cost a whole survey's deadline.
-            await patience.ask(self._shell, host, protocol.HasRanks(), QUICK_SECONDS)
-            answer = await patience.ask(self._shell, host, order, SURVEY_SECONDS)
+            await retrying.ask(self._shell, host, protocol.HasRanks(), QUICK_SECONDS)
+            answer = await retrying.ask(self._shell, host, order, SURVEY_SECONDS)
             return protocol.body_of(answer, LaunchChecked)
         except TrtdError as error:
             is_older = protocol.is_unknown_request(error.findings)

@@ -25,7 +25,7 @@ from trtd._core.reload.messages import (
     Staged,
 )
 from trtd._core.targets import LaunchConfig, Target
-from trtd._daemon import log, patience, protocol, staging
+from trtd._daemon import log, protocol, retrying, staging
 from trtd._daemon.checkpoint_file import Command, SavedRun
 from trtd._daemon.launch_check import QUICK_SECONDS, SURVEY_SECONDS, LaunchCheck
 from trtd._daemon.shell import Shell
@@ -214,7 +214,7 @@ class Reloader:
         if host == self._shell.host:
             return self._shell.node.member.persistent.served
         try:
-            answer = await patience.ask(self._shell, host, protocol.GetServed(), QUICK_SECONDS)
+            answer = await retrying.ask(self._shell, host, protocol.GetServed(), QUICK_SECONDS)
             return protocol.body_of(answer, tuple[LaunchConfig, ...])
         except (OSError, TrtdError):
             return ()
@@ -222,7 +222,7 @@ class Reloader:
     async def _has_ranks(self, host: str) -> bool | None:
         """Return whether the host has ranks. None if no member of this deployment answers there."""
         try:
-            answer = await patience.ask(self._shell, host, protocol.HasRanks(), QUICK_SECONDS)
+            answer = await retrying.ask(self._shell, host, protocol.HasRanks(), QUICK_SECONDS)
             return protocol.body_of(answer, bool)
         except (OSError, TrtdError):
             return None
@@ -234,7 +234,7 @@ class Reloader:
                 return await self._stage(ticket)
             if await self._has_ranks(host) is None:  # or an absent host would cost a whole survey
                 return None
-            answer = await patience.ask(self._shell, host, Stage(ticket), SURVEY_SECONDS)
+            answer = await retrying.ask(self._shell, host, Stage(ticket), SURVEY_SECONDS)
             return protocol.body_of(answer, Staged)
         except TrtdError as error:
             return error.findings

@@ -13,7 +13,7 @@ import msgspec
 from trtd._aio import Tasks
 from trtd._core import actions, events, node, targets
 from trtd._core.checkpoint import resuming
-from trtd._core.config import HEARTBEAT, RESTART_PATIENCE, Config, endpoints_of
+from trtd._core.config import HEARTBEAT, RESTART_GRACE, Config, endpoints_of
 from trtd._core.member import state as member_state
 from trtd._core.messages import Outcome
 from trtd._core.targets import LaunchConfig
@@ -103,7 +103,7 @@ class Shell:
         """Have the peers and the keeper wait longer for the successor than after a crash."""
         self.emit(events.RestartAnnounced())
         if self.launch:
-            self.launch.extend_lease(RESTART_PATIENCE + self.spec.timeouts.host)
+            self.launch.extend_lease(RESTART_GRACE + self.spec.timeouts.host)
         await asyncio.sleep(_SEND_SECONDS)
 
     def save(self) -> None:

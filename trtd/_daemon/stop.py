@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 from trtd._aio import Tasks
 from trtd._causes import Cause
 from trtd._core.view import View
-from trtd._daemon import patience, protocol
+from trtd._daemon import protocol, retrying
 from trtd._daemon.shell import Shell
 from trtd._findings import Finding, TrtdError
 from trtd._host import listeners
@@ -87,7 +87,7 @@ class Stopper:
             if await listeners.all_refused(host, [self._shell.spec.ports.health]):
                 self._behind_firewall.add(host)
             order = protocol.StopMember()
-            answer = await patience.ask(self._shell, host, order, _PEER_SECONDS, asker=asker)
+            answer = await retrying.ask(self._shell, host, order, _PEER_SECONDS, asker=asker)
             if protocol.body_of(answer, bool):
                 self._also_asked.add(host)
         except OSError:

@@ -15,7 +15,7 @@ from trtd._gateway.triton import Output, Triton
 
 
 @dataclass(frozen=True, kw_only=True)
-class Settings:
+class GatewaySettings:
     """What the operator has chosen."""
 
     tokenizer: Tokenizer
@@ -27,7 +27,7 @@ class Settings:
 class Completion:
     """Yields an answer's text. `finish_reason` and `usage` are set once it has ended."""
 
-    def __init__(self, chat: Chat, settings: Settings, triton: Triton) -> None:
+    def __init__(self, chat: Chat, settings: GatewaySettings, triton: Triton) -> None:
         self.finish_reason = "stop"
         self.usage: dict[str, int] = {}
         self._chat = chat

@@ -15,8 +15,8 @@ Locate = Callable[[], tuple[str, int] | None]
 _INTERVAL = 0.25
 
 
-class Head:
-    """The Triton of the latest generation that is known."""
+class HeadFollower:
+    """Holds the client for the Triton of the latest generation that is known."""
 
     def __init__(self, locate: Locate) -> None:
         self._locate = locate

@@ -11,15 +11,15 @@ from aiohttp import typedefs, web
 
 from trtd._gateway import chat
 from trtd._gateway.chat import ApiError
-from trtd._gateway.completion import Completion, Settings
-from trtd._gateway.head import Head
+from trtd._gateway.completion import Completion, GatewaySettings
+from trtd._gateway.head import HeadFollower
 from trtd._sizes import MIB
 from trtd._words import quoted
 
 _MAX_REQUEST_BYTES = 16 * MIB
 
 
-def application(settings: Settings, head: Head) -> web.Application:
+def application(settings: GatewaySettings, head: HeadFollower) -> web.Application:
     routes = _Routes(settings, head)
     made = web.Application(middlewares=[_errors_as_json], client_max_size=_MAX_REQUEST_BYTES)
     made.router.add_get("/v1/models", routes.models)
@@ -45,7 +45,7 @@ async def _errors_as_json(request: web.Request, handler: typedefs.Handler) -> we
 
 
 class _Routes:
-    def __init__(self, settings: Settings, head: Head) -> None:
+    def __init__(self, settings: GatewaySettings, head: HeadFollower) -> None:
         self._settings = settings
         self._head = head
         self._started = int(time.time())

@@ -11,8 +11,8 @@ from aiohttp import web
 from trtd._causes import Cause
 from trtd._findings import refusal
 from trtd._gateway import routes
-from trtd._gateway.completion import Settings
-from trtd._gateway.head import Head, Locate
+from trtd._gateway.completion import GatewaySettings
+from trtd._gateway.head import HeadFollower, Locate
 
 _DRAIN_SECONDS = 30
 
@@ -29,13 +29,13 @@ def listen(address: str, port: int) -> socket.socket:
 
 
 async def serve(
-    listener: socket.socket, settings: Settings, locate: Locate, on_ready: Callable[[], None]
+    listener: socket.socket, settings: GatewaySettings, locate: Locate, on_ready: Callable[[], None]
 ) -> None:
     """Serve until SIGTERM, SIGINT or SIGHUP, and then let the requests in flight finish."""
     stop = asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
-    head = Head(locate)
+    head = HeadFollower(locate)
     await head.look()
     runner = web.AppRunner(
         routes.application(settings, head),

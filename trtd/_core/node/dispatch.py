@@ -5,7 +5,7 @@ from dataclasses import replace
 import msgspec
 
 from trtd._core import actions, events, inbox, suspects
-from trtd._core.config import HEARTBEAT, RESTART_PATIENCE, SILENCE, TEARDOWN_TIMEOUT
+from trtd._core.config import HEARTBEAT, RESTART_GRACE, SILENCE, TEARDOWN_TIMEOUT
 from trtd._core.head import heartbeats, leader
 from trtd._core.head import state as head_state
 from trtd._core.head.state import Head, Leading
@@ -177,7 +177,7 @@ def _on_stranger(turn: Transition, message: Message) -> None:
 
 
 def _announce_restart(turn: Transition) -> None:
-    turn.node = replace(turn.node, away_until=turn.now + RESTART_PATIENCE)
+    turn.node = replace(turn.node, away_until=turn.now + RESTART_GRACE)
     if turn.node.head:
         turn.update_head(turn.node.head, announce=True)
     elif followed := turn.node.member.followed:

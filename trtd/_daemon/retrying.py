@@ -1,4 +1,4 @@
-"""Asks another member a question that outlasts a restart of its daemon."""
+"""Asks another member a question, and asks again if its daemon restarts meanwhile."""
 
 import asyncio
 
