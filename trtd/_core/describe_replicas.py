@@ -149,11 +149,14 @@ def best(replicas: Sequence[ReplicaView]) -> ReplicaView:
 
 
 def _replica(each: ObservedCopy, goal: Goal, *, is_heard: bool = False) -> ReplicaView:
+    """Return a copy's entry. With `is_heard`, a ready one serves even without its head's view."""
     copy, view = each.copy, each.view
     state = _STATES.get(
         each.stage, "serving" if is_heard and each.stage >= Stage.READY else "stalled"
     )
-    summary = f"Waiting for {fold(each.silent)}." if each.silent else "Starting."
+    summary = "Stopping." if each.stage is Stage.STOPPING else "Starting."
+    if each.silent:
+        summary = f"Waiting for {fold(each.silent)}."
     if view and view.head == copy.layout.head and view.state in _BEST_FIRST:
         state, summary = view.state, view.summary
     if each.is_retiring and state not in ("serving", "stopping"):

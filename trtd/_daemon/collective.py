@@ -56,16 +56,17 @@ class Collective:
         if participant is None or participant.generation != order.generation:
             if order.end:
                 return HostProgress(released=True)
-            if shell.launch_manager.inputs is None or (participant and not participant.is_over):
+            inputs = shell.launch_manager.inputs
+            if inputs is None or (participant and not participant.is_over):
                 raise _refusal(
                     "This host is not ready for a test, or is still in another.", shell.host
                 )
-            if isinstance(shell.launch_manager.inputs.model, ModelOutline):
+            if isinstance(inputs.model, ModelOutline):
                 raise _refusal("This host no longer has the files of its model.", shell.host)
             if order.nccl and self._has_grant():
                 return HostProgress(released=True, no_gpus=_IN_USE)
             participant = self._participant = Participant(
-                shell.launch_spec, shell.host, shell.launch_manager.inputs, order, self._tasks
+                shell.launch_spec, shell.host, inputs, order, self._tasks
             )
             if order.nccl:
                 self._tasks.start(self._take_gpus(participant, order.layout.placement(shell.host)))

@@ -36,7 +36,10 @@ def _planned_changes(world, chance):
         has_room = world.fits > wanted
         world.watch()
         change = chance.choice(["good", "bad", "brief", "restart"])
-        world.restart() if change == "restart" else world.reload(f"{change}{number}")
+        if change == "restart":
+            world.restart()
+        else:
+            world.reload(f"{change}{number}")
         for _ in range(chance.randint(0, 3)):
             world.run(chance.uniform(0, 10))
             world.interrupt_daemon(chance.choice(world.names), chance.uniform(0.3, 1.2))

@@ -1,11 +1,15 @@
 """What each event costs a deployment with replicas, in loads and in replicas that are ready."""
 
+from dataclasses import replace
+
 import pytest
+from msgspec import structs
 
 from tests.simulation.job import finding
 from tests.simulation.replicas.world import World
-from trtd._core import events
+from trtd._core import describe_replicas, events
 from trtd._core.incidents import Weight
+from trtd._core.replicas.copies import CopyState, Stage
 
 
 def serving(hosts, replicas, **options):
@@ -97,6 +101,16 @@ def test_a_drain_moves_only_the_replica_on_that_host(hosts, least):
     assert world.drain("h2")
     assert other in world.settle()
     assert (world.hosts["h2"].ranks, world.least_ready) == ([], least)
+
+
+def test_a_copy_whose_head_has_ended_is_shown_as_stopping():
+    world = serving(2, 1)
+    daemon = world.hosts["h2"].daemon
+    (hosted,) = daemon.node.member.copies
+    ending = structs.replace(hosted, is_retiring=True, state=CopyState(stage=Stage.STOPPING))
+    member = replace(daemon.node.member, copies=(ending,))
+    (shown,) = describe_replicas.hosted(member, daemon.node.config)
+    assert (shown.state, shown.summary) == ("stopping", "Stopping.")
 
 
 def test_the_last_replica_is_not_drained_away():

@@ -31,7 +31,8 @@ class Referee:
     def on_retire(self, daemon, copy):
         """A copy that serves retires for its successor, or else while all other replicas serve."""
         world = self._world
-        is_first, _ = copy.id not in self._retired, self._retired.add(copy.id)
+        is_first = copy.id not in self._retired
+        self._retired.add(copy.id)
         is_leaving = any(world.hosts[host].saved.drained for host in copy.layout.hosts)
         is_serving = any(job.copy.id == copy.id for job in world.ready)
         if not is_first or not is_serving or is_leaving or daemon.node.member.outcome:
