@@ -8,7 +8,6 @@ import contextlib
 import dataclasses
 import json
 import os
-import shlex
 import shutil
 import socket
 import subprocess
@@ -21,7 +20,6 @@ from tests.hosts import mpi5, needs, waiting
 from tests.planning.support import inventory, shape
 from trtd._demo.namespaces import Namespaces
 from trtd._launchers.mpirun import command as mpirun
-from trtd._launchers.mpirun import launch_agent
 from trtd._launchers.mpirun.site_settings import SiteSettings
 from trtd._planning import names
 from trtd._planning.blocks import PlacementConstraints
@@ -52,10 +50,9 @@ def launch(hosts, major, scratch):
     inventories = {h: inventory(h, shape(len(hosts)), 1, interface="trtd0") for h in hosts}
     layout = plan(inventories, PlacementConstraints()).layout
     site = SiteSettings(mpi_parameters=frozenset(EXCLUSIONS.values()), interfaces=("lo", "trtd0"))
-    words = shlex.join([sys.executable, "-IS", launch_agent.__file__, str(scratch.socket)])
     rank, said = scratch.folder / "rank", scratch.folder / "said"
     scratch.hostfile.write_text(mpirun.hostfile(layout))
-    scratch.agent.write_text(f'exec {words} "$@"\n')
+    scratch.agent.write_text(mpirun.agent_script(scratch))
     rank.write_text(f'#!/bin/sh\necho "$OMPI_COMM_WORLD_RANK $(uname -n)" >>{said}\n')
     rank.chmod(0o755)
 
@@ -73,7 +70,7 @@ def launch(hosts, major, scratch):
                 (folder / name).mkdir(parents=True)
                 (folder / name / "mca-params.conf").write_text(f"{EXCLUSIONS[name]} = lo,docker0\n")
             env = {"PATH": os.defpath, "HOME": folder, "TMPDIR": folder, "TRTD_PYTHON": rank}
-            env |= mpirun.environment(layout, major=major, site=site)
+            env |= mpirun.HWLOC_DEFAULTS | mpirun.environment(layout, major=major, site=site)
             command = namespaces.wrap("unnamed", [*NAMED, host, *argv])
             process = stack.enter_context(subprocess.Popen(command, env=env, stdin=subprocess.PIPE))
             stack.callback(process.kill)

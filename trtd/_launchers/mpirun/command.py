@@ -2,8 +2,10 @@
 
 import re
 import shlex
+import sys
 
 from trtd._launchers.interface import RANK_WRAPPER
+from trtd._launchers.mpirun import launch_agent
 from trtd._launchers.mpirun.site_settings import (
     DAEMONS_EXCLUDE,
     DAEMONS_INCLUDE,
@@ -18,6 +20,13 @@ from trtd._spec.schema import Ports
 _PORT_PARAMETERS = ("oob_tcp_dynamic_ipv4_ports", "oob_tcp_dynamic_ipv6_ports")
 _PRRTE_4_PORT_PARAMETERS = ("prte_dynamic_ipv4_ports", "prte_dynamic_ipv6_ports")
 _MPI_DAEMON = re.compile(r"(^|;)\s*(?=(\S*/)?[op]rted\s)")
+# mpirun and each daemon would read every PCI device and load plugins for GPUs and displays, twice.
+# That is most of their start, and they bind no rank. An hwloc ignores names that it lacks.
+_HWLOC_PLUGINS = ("pci", "opencl", "gl", "cuda", "nvml", "rsmi", "levelzero", "xml_libxml")
+HWLOC_DEFAULTS = {
+    "HWLOC_COMPONENTS": "-linuxio,-x86,-pci,-opencl,-gl,-cuda,-nvml,-rsmi,-levelzero",
+    "HWLOC_PLUGINS_BLACKLIST": ",".join(f"hwloc_{name}" for name in _HWLOC_PLUGINS),
+}
 
 
 def hostfile(layout: Layout) -> str:
@@ -116,6 +125,16 @@ def through_shell(text: str) -> tuple[str, ...]:
     A shell that stayed would turn a kill into status 137, which MPI also gives after another fault.
     """
     return "/bin/sh", "-c", _MPI_DAEMON.sub(r"\1 exec ", text, count=1)
+
+
+def agent_script(scratch: Scratch) -> str:
+    """Return the script that mpirun runs in place of ssh.
+
+    mpirun first asks it for the remote shell. For bash it writes plain commands of sh, and for sh
+    it would also read the user's .profile.
+    """
+    agent = shlex.join([sys.executable, "-IS", launch_agent.__file__, str(scratch.socket)])
+    return f"""[ "$2" = 'echo $SHELL' ] && echo /bin/bash && exit\nexec {agent} "$@"\n"""
 
 
 def _agent(scratch: Scratch, emptied: list[str]) -> str:

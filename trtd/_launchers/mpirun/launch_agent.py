@@ -1,23 +1,21 @@
-"""The program that mpirun runs in place of ssh. It hands each remote command to the head."""
+"""The program that mpirun runs in place of ssh. It hands each remote command to the head.
 
-import json
-import socket
+One runs for each host, so it uses the C halves of `json` and `socket`. The whole modules would
+double the time that it takes.
+"""
+
+import _socket
 import sys
-
-_SHELL_QUESTION = ("echo $SHELL",)
+from _json import encode_basestring_ascii as quoted
 
 
 def main(address: str, host: str, *words: str) -> None:
-    if words == _SHELL_QUESTION:
-        # For bash it writes plain commands of sh. For sh it would also read the user's .profile.
-        sys.stdout.write("/bin/bash\n")
-        return
-    with socket.socket(socket.AF_UNIX) as keeper:
-        keeper.connect(address)
-        request = {"type": "agent", "host": host, "command": " ".join(words)}
-        keeper.sendall(json.dumps(request).encode() + b"\n")
-        if not keeper.recv(1):
-            sys.exit(f"trtd has no member named {host} in this launch.")
+    request = f'{{"type": "agent", "host": {quoted(host)}, "command": {quoted(" ".join(words))}}}'
+    keeper = _socket.socket(_socket.AF_UNIX)
+    keeper.connect(address)
+    keeper.sendall(f"{request}\n".encode())
+    if not keeper.recv(1):
+        sys.exit(f"trtd has no member named {host} in this launch.")
 
 
 if __name__ == "__main__":

@@ -3,8 +3,6 @@
 import contextlib
 import itertools
 import os
-import shlex
-import sys
 import weakref
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -13,7 +11,7 @@ from trtd._causes import Cause
 from trtd._findings import ConditionError, Finding
 from trtd._host import locks, network, ports, programs
 from trtd._launchers.interface import Launcher, LauncherJob, LauncherProgram
-from trtd._launchers.mpirun import command, installation, launch_agent, site_settings
+from trtd._launchers.mpirun import command, installation, site_settings
 from trtd._launchers.mpirun.site_settings import NO_SETTINGS, SiteSettings
 from trtd._planning.layout import Layout
 from trtd._planning.names import Scratch
@@ -24,6 +22,7 @@ _USUAL_VERSION = "4.1"
 # mpirun changes these, or passes on those of its own host.
 _RESTORED = (
     *("PATH", "LD_LIBRARY_PATH", "TMPDIR"),
+    *command.HWLOC_DEFAULTS,  # in a rank, NCCL's network plugins may ask hwloc for the PCI devices
     *(f"OMPI_MCA_{name}" for name in (site_settings.RANKS_INCLUDE, site_settings.RANKS_EXCLUDE)),
 )
 
@@ -119,9 +118,8 @@ class MpirunJob(LauncherJob):
         return free[0] if free else None
 
     def write_files(self) -> None:
-        agent = shlex.join([sys.executable, "-IS", launch_agent.__file__, str(self.scratch.socket)])
         self.scratch.hostfile.write_text(self.hostfile())
-        self.scratch.agent.write_bytes(os.fsencode(f'exec {agent} "$@"\n'))
+        self.scratch.agent.write_bytes(os.fsencode(command.agent_script(self.scratch)))
 
     def hostfile(self) -> str:
         return command.hostfile(self.layout)
@@ -148,6 +146,7 @@ class MpirunJob(LauncherJob):
     def environment(self) -> dict[str, str]:
         inherited = programs.environment(self.spec)
         return {
+            **command.HWLOC_DEFAULTS,
             **inherited,
             **command.environment(self.layout, major=self.program.major, site=self.site),
             "PATH": f"{os.path.dirname(self.program.path)}:{inherited['PATH']}",
@@ -162,6 +161,8 @@ class MpirunJob(LauncherJob):
             # HPC-X's collectives would open RDMA devices themselves, whatever the two above say.
             "OMPI_MCA_coll_hcoll_enable": "0",
             "OMPI_MCA_coll_ucc_enable": "0",
+            # The wrapper binds the rank. Open MPI 4.1 would read the whole topology to find out.
+            "OMPI_MCA_orte_externally_bound": "1",
             "OMPI_MCA_btl_vader_backing_directory": str(self.scratch.folder),  # Open MPI 4.1
             "OMPI_MCA_btl_sm_backing_directory": str(self.scratch.folder),  # Open MPI 5
         }
