@@ -296,6 +296,15 @@ async def test_a_successor_names_a_frozen_rank_and_saves_its_stack(rig, monkeypa
 
 
 @released
+async def test_a_release_ends_the_ranks_of_a_frozen_keeper(rig):
+    server = psutil.Process(await rig.start())
+    (keeper := keeper_of(server.pid)).suspend()
+    await until(lambda: keeper.status() == psutil.STATUS_STOPPED)
+    await rig.release()
+    assert (server.is_running(), files_of(rig)) == (False, [])
+
+
+@released
 async def test_a_successor_needs_no_whole_answer_to_see_progress(rig, monkeypatch):
     async def watch(watcher):
         watcher.take_over(counts_iterations=True)

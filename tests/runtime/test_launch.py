@@ -18,6 +18,7 @@ from tests.host.support import is_held_by_pidfd, until
 from tests.runtime.rig import IDLE, SECRET, released
 from trtd._core import actions, events
 from trtd._core.incidents import Weight
+from trtd._launchers.mpirun.command import HWLOC_DEFAULTS
 from trtd._launchers.mpirun.launcher import MpirunJob
 from trtd._runtime import faults, logs, stack_dump
 from trtd._runtime.keeper_client import KeeperClient
@@ -297,3 +298,17 @@ async def test_a_slow_death_only_delays_the_release(rig):
         assert not rig.seen(events.Released)
     await rig.event(events.Released)
     assert (psutil.pid_exists(pid), rig.crashes) == (False, [])
+
+
+@pytest.mark.parametrize("of_site", [None, "-gl"])
+@released
+async def test_only_mpirun_has_trtds_settings_for_hwloc(rig, monkeypatch, of_site):
+    for name in HWLOC_DEFAULTS:
+        monkeypatch.delenv(name, raising=False)
+    if of_site:
+        monkeypatch.setenv("HWLOC_COMPONENTS", of_site)
+    server = psutil.Process(await rig.start())
+    await until(lambda: server.name() == "sleep" and server.environ())
+    of_ranks = {"HWLOC_COMPONENTS": of_site} if of_site else {}
+    for process, expected in ((server, of_ranks), (server.parent(), HWLOC_DEFAULTS | of_ranks)):
+        assert {k: v for k, v in process.environ().items() if k in HWLOC_DEFAULTS} == expected

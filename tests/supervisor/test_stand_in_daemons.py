@@ -174,6 +174,16 @@ def test_a_stop_wakes_a_frozen_keeper_so_that_it_ends_its_ranks(start):
     assert (member.leftovers(processes), (member.folder / "kept well").exists()) == ([], True)
 
 
+def test_a_frozen_keeper_is_woken_for_the_successor(start):
+    member = start()
+    keeper, rank = member.keeper_and_rank()
+    keeper.suspend()
+    waiting.until(lambda: keeper.status() == psutil.STATUS_STOPPED, "the keeper to stop")
+    member.signal_daemon(signal.SIGKILL)
+    waiting.until(lambda: keeper.status() == psutil.STATUS_SLEEPING, "the keeper to run again")
+    assert is_alive(rank)
+
+
 def test_what_a_killed_daemon_or_an_inherited_keeper_leaves_behind_is_ended(start):
     member = start("download")
     (download,) = (each for each in member.descendants() if each.name() == "tail")

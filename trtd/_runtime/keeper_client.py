@@ -151,6 +151,7 @@ class KeeperClient:
         """Return once every process and file of the generation is gone."""
         if process := self._process:
             process.send_signal(signal.SIGTERM)
+            process.send_signal(signal.SIGCONT)  # if it has been stopped, it would never end
             if await self.exit_code() != 0:
                 await _end_session(process.pid)
         if self._child:

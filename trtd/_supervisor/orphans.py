@@ -23,9 +23,14 @@ class Orphans:
         processes.adopt_orphans()
 
     def end_strays(self, spared: Collection[int]) -> None:
-        """End all but the keepers, such as a dead daemon's download or a dead keeper's ranks."""
+        """End all but the keepers, such as a dead daemon's download or a dead keeper's ranks.
+
+        A keeper that has been stopped is woken, or the next daemon would wait for it in vain.
+        """
         for pid, session in self._own(spared).items():
-            if not self._is_keeper(pid):
+            if self._is_keeper(pid):
+                processes.kill([pid], signal.SIGCONT)
+            else:
                 # One that leads a session may have files to remove, as after a collective test.
                 processes.kill([pid], signal.SIGTERM if pid == session else signal.SIGKILL)
 
