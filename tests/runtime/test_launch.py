@@ -3,10 +3,12 @@
 Whatever fails in it, the core gets the event that it waits for.
 """
 
+import dataclasses
 import functools
 import itertools
 import os
 import signal
+import subprocess
 import sys
 import threading
 
@@ -18,9 +20,10 @@ from tests.host.support import is_held_by_pidfd, until
 from tests.runtime.rig import IDLE, SECRET, released
 from trtd._core import actions, events
 from trtd._core.incidents import Weight
+from trtd._launchers.mpirun import launch_agent
 from trtd._launchers.mpirun.command import HWLOC_DEFAULTS
 from trtd._launchers.mpirun.launcher import MpirunJob
-from trtd._runtime import faults, logs, stack_dump
+from trtd._runtime import faults, logs, rank_wrapper, stack_dump
 from trtd._runtime.keeper_client import KeeperClient
 from trtd._runtime.launch_context import LaunchContext
 from trtd._runtime.log_follower import LogFollower
@@ -312,3 +315,20 @@ async def test_only_mpirun_has_trtds_settings_for_hwloc(rig, monkeypatch, of_sit
     of_ranks = {"HWLOC_COMPONENTS": of_site} if of_site else {}
     for process, expected in ((server, of_ranks), (server.parent(), HWLOC_DEFAULTS | of_ranks)):
         assert {k: v for k, v in process.environ().items() if k in HWLOC_DEFAULTS} == expected
+
+
+@pytest.mark.parametrize("program", [rank_wrapper, launch_agent])
+def test_the_programs_that_a_launch_waits_for_import_no_slow_module(program):
+    code = f"import sys; exec(open({program.__file__!r}).read(), {{}}); print(*sys.modules)"
+    imported = set(subprocess.check_output([sys.executable, "-ISc", code], text=True).split())
+    assert imported & {"_socket", "re", "enum", "functools"} == {"_socket"}
+
+
+@released
+async def test_a_long_order_with_any_text_reaches_the_server(rig):
+    secrets = {f"TEXT{number}": 'é"\\\n\U0001f600' * 5000 for number in range(3)}
+    inputs = dataclasses.replace(rig.context.launch_inputs, secrets=secrets)
+    rig.context = dataclasses.replace(rig.context, launch_inputs=inputs)
+    server = psutil.Process(await rig.start())
+    await until(lambda: server.name() == "sleep" and server.environ())
+    assert secrets.items() <= server.environ().items()

@@ -3,6 +3,7 @@
 import os
 
 PARENT, SESSION, EXIT_STATUS = 1, 3, 49  # among stat_fields
+_STAT_BYTES = 4096  # its 52 numbers fit three times
 
 
 def read(pid: int, name: str) -> str:
@@ -16,7 +17,14 @@ def read(pid: int, name: str) -> str:
 
 def stat_fields(pid: int) -> list[str]:
     """Return the fields of /proc/PID/stat from the state on. Empty if the process has gone."""
-    return read(pid, "stat").rpartition(")")[2].split()
+    try:  # a walk reads thousands, and `open` would take most of its time
+        descriptor = os.open(f"/proc/{pid}/stat", os.O_RDONLY)
+        try:
+            return os.read(descriptor, _STAT_BYTES).rpartition(b")")[2].decode().split()
+        finally:
+            os.close(descriptor)
+    except OSError:
+        return []
 
 
 def parent_of(pid: int) -> int | None:

@@ -91,3 +91,4 @@ def main(prefix: str, lease: str, listener: str, lifeline: str, *locks: str) -> 
 
 if __name__ == "__main__":
     main(*sys.argv[1:])
+    os._exit(0)  # the next generation would wait for Python's own tidying

@@ -7,19 +7,26 @@ the server a terminal for its standard output, as mpirun would, and copies that 
 The LLM API's launcher runs rank 0's server in the background, splits its arguments at spaces and
 drops its exit status. So the launcher is given a script, which starts the server as an orphan, and
 this program adopts it.
-"""
 
-import contextlib
+Every rank waits for this program's start. So it imports nothing that needs `re`, `enum` or
+`functools`, which would double that time, and uses the C halves of `json`, `signal` and `socket`.
+"""
+# ruff: noqa: SIM105 - contextlib needs functools
+
+import _json
+import _socket
 import ctypes
-import json
 import os
 import select
-import shlex
-import signal
-import socket
 import sys
 import tty
-from typing import Any, NoReturn
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    import signal
+    from typing import Any, NoReturn
+else:
+    import _signal as signal
 
 _PIDFD_OPEN = 434  # conda's builds of Python lack the function
 _PR_SET_CHILD_SUBREAPER = 36
@@ -29,6 +36,13 @@ _ORPHAN_SCRIPT = 'exec 3>&1\necho "$({server} >&3 3>&- & echo $!)" >{pipe}\nexec
 _LOG_FLAGS = os.O_WRONLY | os.O_CREAT | os.O_APPEND
 _BATCH = 128 << 10  # more than a terminal holds
 _UNFINISHED_SECONDS = 0.2  # for which the start of a line waits for its end
+
+
+class _JsonOptions:
+    """The defaults of `json.loads`, as its scanner takes them."""
+
+    strict, object_hook, object_pairs_hook = True, None, None
+    parse_int, parse_float, parse_constant = int, float, float
 
 
 class _Output:
@@ -43,12 +57,14 @@ class _Output:
         self.terminal: int | None = None  # the rank's end
         self._sources: list[int] = []
         self._unfinished = b""
-        with contextlib.suppress(OSError):
+        try:
             self._log = os.open(log, _LOG_FLAGS, 0o640)
             source, self.terminal = os.openpty()
             tty.setraw(self.terminal)
             os.set_blocking(source, False)
             self._sources = [source]
+        except OSError:
+            pass
 
     def copy_until(self, *descriptors: int) -> list[int]:
         """Copy output until one of the descriptors can be read, and return those that can."""
@@ -62,23 +78,27 @@ class _Output:
     def copy(self, *, whole_lines: bool = False) -> None:
         data = bytearray(self._unfinished)
         for source in self._sources:
-            with contextlib.suppress(OSError):  # it has no more for now
+            try:
                 while len(data) < 2 * _BATCH and (more := os.read(source, _BATCH)):
                     data += more
+            except OSError:  # it has no more for now
+                pass
         end = data.rfind(b"\n") + 1
         if not whole_lines or len(data) - end > _BATCH:
             end = len(data)
         self._unfinished = bytes(data[end:])
         if end:
-            with contextlib.suppress(OSError):  # a full disk must not stop the rank
+            try:
                 os.write(self._log, data[:end])
+            except OSError:  # a full disk must not stop the rank
+                pass
 
 
 def _prctl(option: int, value: int) -> None:
     ctypes.CDLL(None).prctl(option, *map(ctypes.c_ulong, (value, 0, 0, 0)))
 
 
-def _become(order: dict[str, Any], terminal: int | None) -> NoReturn:
+def _become(order: "dict[str, Any]", terminal: int | None) -> "NoReturn":
     """Replace this forked process with the rank's command."""
     try:
         log = os.open(order["log"], _LOG_FLAGS, 0o640)
@@ -99,11 +119,23 @@ def _become(order: dict[str, Any], terminal: int | None) -> NoReturn:
     os._exit(127)
 
 
-def _tell(keeper: socket.socket, kind: str, **fields: object) -> None:
-    keeper.sendall(json.dumps({"type": kind, **fields}).encode() + b"\n")
+def _tell(keeper: _socket.socket, kind: str, **numbers: int | list[int]) -> None:
+    fields = "".join(f', "{name}": {value}' for name, value in numbers.items())
+    keeper.sendall(f'{{"type": "{kind}"{fields}}}\n'.encode())
 
 
-def _leave_dismissed(keeper: socket.socket, output: _Output) -> None:
+def _ask_for_order(keeper: _socket.socket, rank: int) -> "dict[str, Any]":
+    _tell(keeper, "rank", rank=rank)
+    reply = b""
+    while not reply.endswith(b"\n"):
+        if not (more := keeper.recv(_BATCH)):
+            sys.exit(f"trtd did not plan rank {rank} on this host.")
+        reply += more
+    scan = _json.make_scanner(_JsonOptions)  # type: ignore[arg-type]
+    return dict(scan(reply.decode(), 0)[0])
+
+
+def _leave_dismissed(keeper: _socket.socket, output: _Output) -> None:
     """Tell the keeper that the launcher has ended this rank, and end.
 
     A launcher sends SIGTERM first, so a wrapper that ends without saying so was killed by another.
@@ -114,8 +146,10 @@ def _leave_dismissed(keeper: socket.socket, output: _Output) -> None:
     signal.raise_signal(signal.SIGTERM)
 
 
-def _divert_server(order: dict[str, Any], folder: str) -> int:
+def _divert_server(order: "dict[str, Any]", folder: str) -> int:
     """Put the script in the server's place, and return the pipe on which the server's pid comes."""
+    import shlex
+
     script, pipe = f"{folder}/server", f"{folder}/server-pid"
     launcher, *server = order["argv"]
     os.mkfifo(pipe, 0o600)
@@ -127,7 +161,7 @@ def _divert_server(order: dict[str, Any], folder: str) -> int:
     return os.open(pipe, os.O_RDWR)
 
 
-def _adopted_server(pipe: int, launcher: int, keeper: socket.socket, output: _Output) -> int:
+def _adopted_server(pipe: int, launcher: int, keeper: _socket.socket, output: _Output) -> int:
     """Return the server's pid, or that of the LLM API's launcher if it ends first."""
     pidfd = ctypes.CDLL(None).syscall(_PIDFD_OPEN, launcher, 0)
     ready = output.copy_until(pipe, pidfd, keeper.fileno())
@@ -135,31 +169,28 @@ def _adopted_server(pipe: int, launcher: int, keeper: socket.socket, output: _Ou
 
 
 def main(address: str) -> None:
-    with socket.socket(socket.AF_UNIX) as keeper, keeper.makefile("rb") as replies:
-        keeper.connect(address)
-        rank = int(os.environ[os.environ["TRTD_RANK_VARIABLE"]])
-        _tell(keeper, "rank", rank=rank)
-        if not (reply := replies.readline()):
-            sys.exit(f"trtd did not plan rank {rank} on this host.")
-        signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if ignored, the kernel would reap
-        order, pipe = json.loads(reply), None
-        if order["behind_launcher"]:
-            pipe = _divert_server(order, os.path.dirname(address))
-        output = _Output(order["log"])
-        if (child := os.fork()) == 0:
-            _become(order, output.terminal)
+    keeper = _socket.socket(_socket.AF_UNIX)
+    keeper.connect(address)
+    order = _ask_for_order(keeper, int(os.environ[os.environ["TRTD_RANK_VARIABLE"]]))
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if ignored, the kernel would reap
+    pipe = _divert_server(order, os.path.dirname(address)) if order["behind_launcher"] else None
+    output = _Output(order["log"])
+    if (child := os.fork()) == 0:
+        _become(order, output.terminal)
+    try:
+        server = child if pipe is None else _adopted_server(pipe, child, keeper, output)
+        signal.signal(signal.SIGTERM, lambda *_: _leave_dismissed(keeper, output))
+        _tell(keeper, "started", pids=[server, child])
+        # A flush is asked for before a dead rank's last lines are read.
+        while output.copy_until(keeper.fileno()) and keeper.recv(4096):
+            output.copy()
+            _tell(keeper, "flushed")
+    finally:  # the keeper has been killed
+        os.kill(child, signal.SIGKILL)
         try:
-            server = child if pipe is None else _adopted_server(pipe, child, keeper, output)
-            signal.signal(signal.SIGTERM, lambda *_: _leave_dismissed(keeper, output))
-            _tell(keeper, "started", pids=(server, child))
-            # A flush is asked for before a dead rank's last lines are read.
-            while output.copy_until(keeper.fileno()) and keeper.recv(4096):
-                output.copy()
-                _tell(keeper, "flushed")
-        finally:  # the keeper has been killed
-            os.kill(child, signal.SIGKILL)
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(child, signal.SIGKILL)
+            os.killpg(child, signal.SIGKILL)
+        except ProcessLookupError:
+            pass
 
 
 if __name__ == "__main__":
