@@ -177,6 +177,6 @@ def _other_host(sender: str) -> Finding:
 _WRONG_KEY = Finding(
     cause=Cause.MESH_KEY_MISMATCH,
     severity="warning",
-    message="This host's trtd has another key.",
-    remedy="Copy the other hosts' key file there, then run `trtctl reload` there, or restart it.",
+    message="Its trtd has another key than the host that asks.",
+    remedy="Give all hosts the same key file. Where you change it, run `trtctl reload` or restart.",
 )

@@ -18,7 +18,7 @@ from trtd._runtime.logs import rank_log
 from trtd._servers.interface import LLM_API
 
 _FROM_OUTSIDE = (-signal.SIGKILL, -signal.SIGTERM)
-_READ_LOG = "Read its log with `trtctl logs`."
+_READ_LOG = "Read the end of its log with `trtctl incidents show`."
 _FIND_KILLER = "Find who killed it in the kernel's log: most often the host ran out of memory."
 _ERROR = re.compile(r"^E\d{4} |\[ERROR\]|\w(Error|Exception): |^error: |Assertion|^trtd ")
 _HARMLESS = re.compile(
