@@ -25,6 +25,7 @@ from trtd._servers.interface import Watcher
 from trtd._spec.schema import Timeouts
 
 _LOG_DEADLINE = 2.0
+_TIDY_DELAY = 1.0  # seconds after the load, so that no recovery waits for it
 _LAST_REPORTS = 2.0  # seconds to read the last reports of a keeper that has ended
 
 
@@ -116,6 +117,7 @@ class Launch:
                 self._have_loaded.set_result(None)
                 self._notes.has_loaded = True
                 self._save_notes()
+                self._tasks.start(self._remove_leftovers())
             case actions.SaveStacks():
                 self._tasks.start(self._save_stacks())
             case actions.DrainRequests():
@@ -270,6 +272,10 @@ class Launch:
                 self._emit(events.ProgressSeen(self._generation, counts))
             else:
                 self._reporter.report_probe_error(error)
+
+    async def _remove_leftovers(self) -> None:
+        await asyncio.sleep(_TIDY_DELAY)
+        await in_thread(self.context.server.remove_leftovers)
 
     async def _save_stacks(self) -> None:
         await self._caught_up.wait()

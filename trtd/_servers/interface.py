@@ -235,6 +235,9 @@ class Server(ABC, Generic[ModelT, WatcherT]):
         """Find those that the server process with this pid has started so far. Most start none."""
         return []
 
+    def remove_leftovers(self) -> None:
+        """Remove what the killed servers of earlier generations have left outside their files."""
+
     def logged_worker_death(self, lines: Sequence[str]) -> tuple[int, int] | None:
         """Return the rank and exit code of the first worker that the log says has ended."""
         return None

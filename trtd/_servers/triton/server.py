@@ -26,7 +26,7 @@ from trtd._servers.interface import (
 from trtd._servers.snapshot import ModelOutline, ModelSnapshot
 from trtd._servers.tensorrt_llm import nodes
 from trtd._servers.tensorrt_llm.fatal_lines import TENSORRT_LLM
-from trtd._servers.triton import command, drain, installation
+from trtd._servers.triton import command, drain, empty_folders, installation
 from trtd._servers.triton.health.watcher import TritonWatcher, outline_of, prober_class
 from trtd._servers.triton.repository import engine, overlay, revision
 from trtd._servers.triton.repository.model import Model, model_of
@@ -122,6 +122,9 @@ class TritonServer(Server[Model, TritonWatcher]):
             if procfs.read(pid, "comm").strip() == _STUB_NAME
         )
         return [*stubs, *nodes.find(started, children)]
+
+    def remove_leftovers(self) -> None:
+        empty_folders.remove_abandoned()
 
     def outline(self, model: Model) -> ModelOutline:
         return outline_of(model)
