@@ -186,7 +186,9 @@ def test_a_frozen_keeper_is_woken_for_the_successor(start):
 
 def test_what_a_killed_daemon_or_an_inherited_keeper_leaves_behind_is_ended(start):
     member = start("download")
-    (download,) = (each for each in member.descendants() if each.name() == "tail")
+    (download,) = waiting.until(
+        lambda: [each for each in member.descendants() if each.name() == "tail"], "the download"
+    )
     member.signal_daemon(signal.SIGKILL)
     waiting.until(lambda: not download.is_running(), "the download to be reaped")
     keeper, rank = member.keeper_and_rank()

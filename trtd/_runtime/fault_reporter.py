@@ -3,6 +3,7 @@
 import asyncio
 import collections
 import os
+import threading
 import time
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import replace
@@ -102,12 +103,19 @@ class FaultReporter:
 
     async def follow_logs(self) -> None:
         """Report the first fatal line of any rank here. That ends the generation."""
+        is_over = threading.Event()
 
-        def look() -> list[tuple[int, FatalMatch]]:
-            return [(rank, fatal) for rank, f in self._followers.items() if (fatal := f.look())]
+        def follow() -> list[tuple[int, FatalMatch]]:
+            """Poll in one thread, since starting one for each look costs more than the look."""
+            while True:
+                found = [(rank, line) for rank, f in self._followers.items() if (line := f.look())]
+                if found or is_over.wait(_FOLLOW_INTERVAL):
+                    return found
 
-        while not (found := await in_thread(look)):  # noqa: ASYNC110 - files give no event
-            await asyncio.sleep(_FOLLOW_INTERVAL)
+        try:
+            found = await in_thread(follow)
+        finally:
+            is_over.set()
         for rank, fatal in found:
             self.report(faults.of_fatal_line(rank, fatal, loading=self._is_loading()))
 

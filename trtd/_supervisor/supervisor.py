@@ -15,7 +15,7 @@ from trtd._supervisor.orphans import Orphans
 from trtd._supervisor.protocol import Message
 from trtd._supervisor.systemd import Notifier
 
-_TICK = 0.25
+_TICK = 0.3  # seconds. A daemon's pings come a little sooner, so no tick wakes it between them
 _REMEDY = "Read the lines before this one, and the kernel's log for a kill for memory."
 
 
