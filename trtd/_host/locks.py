@@ -6,11 +6,13 @@ write to, and leave no file that a cleaner could remove from under the holder.
 
 import errno
 import socket
+import threading
 from collections.abc import Collection
 
 from trtd._planning.names import short_hash
 
 _reserved: dict[str, socket.socket] = {}  # for the whole process, as the locks themselves are
+_changing = threading.Lock()  # or a survey's thread could take this process's lock for another's
 
 
 def acquire(name: str) -> socket.socket | None:
@@ -28,8 +30,9 @@ def acquire(name: str) -> socket.socket | None:
 
 def reserve(name: str) -> socket.socket | None:
     """Take a lock for this process until `release`, or return None if another holds it."""
-    if name not in _reserved and (lock := acquire(name)):
-        _reserved[name] = lock
+    with _changing:
+        if name not in _reserved and (lock := acquire(name)):
+            _reserved[name] = lock
     return _reserved.get(name)
 
 
@@ -40,16 +43,15 @@ def borrow(name: str) -> socket.socket | None:
 
 def release(*, keep: Collection[str] = ()) -> None:
     """Give up each lock that `reserve` has taken, except those in `keep`."""
-    for name in [each for each in _reserved if each not in keep]:
-        _reserved.pop(name).close()
+    with _changing:
+        for name in [each for each in _reserved if each not in keep]:
+            _reserved.pop(name).close()
 
 
 def is_held(name: str) -> bool:
     """Whether `reserve` would be refused."""
-    if name in _reserved:
-        return False
-    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as asker:
-        return asker.connect_ex(_address(name)) == 0
+    with _changing, socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as asker:
+        return name not in _reserved and asker.connect_ex(_address(name)) == 0
 
 
 def _address(name: str) -> str:

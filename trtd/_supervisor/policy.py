@@ -53,5 +53,5 @@ def restart_delay(streak: Streak) -> float:
 
 def gives_up(streak: Streak, host_timeout: float | None, now: float) -> bool:
     """Whether to start no more daemons. It tries for about as long as the ranks' lease lasts."""
-    patience = 0.0 if host_timeout is None else min(max(host_timeout, 5.0), 60.0)
-    return streak.deaths >= MAX_DEATHS and now - streak.since >= patience
+    seconds = 0.0 if host_timeout is None else min(max(host_timeout, 5.0), 60.0)
+    return streak.deaths >= MAX_DEATHS and now - streak.since >= seconds

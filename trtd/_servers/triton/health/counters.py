@@ -1,6 +1,7 @@
 """Reads rank 0's metrics, and keeps those that tell a busy model from a hung or an idle one."""
 
 import collections
+import functools
 import http.client
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -73,14 +74,15 @@ def parse(text: str, pipeline: Pipeline) -> CounterSample:
     # By model, summed over its versions and instances.
     sums: dict[str, dict[str, float]] = collections.defaultdict(dict)
     places: dict[str, dict[str, float]] = collections.defaultdict(dict)
-    for family in text_string_to_metric_families("\n".join(lines)):
-        for name, labels, value, *_ in family.samples:
-            model = labels.get("model", "")
-            if name == CALLS:
-                places[model][labels.get("callee", "")] = value
-            else:
-                key = labels.get(_KINDS.get(name, ""), name)
-                sums[model][key] = sums[model].get(key, 0) + value
+    for line in lines:
+        end = line.rfind("}") + 1 or line.index(" ")
+        (name, labels), value = _series(line[:end]), float(line[end:].strip().partition(" ")[0])
+        model = labels.get("model", "")
+        if name == CALLS:
+            places[model][labels.get("callee", "")] = value
+        else:
+            key = labels.get(_KINDS.get(name, ""), name)
+            sums[model][key] = sums[model].get(key, 0) + value
     return CounterSample(
         models={
             model: _counts(values, by_triton=model in pipeline.counted_by_triton)
@@ -91,6 +93,13 @@ def parse(text: str, pipeline: Pipeline) -> CounterSample:
             model: tuple(sorted(each, key=each.__getitem__)) for model, each in places.items()
         },
     )
+
+
+@functools.lru_cache(maxsize=2048)
+def _series(text: str) -> tuple[str, Mapping[str, str]]:
+    """Return a sample's name and labels. They repeat each second, and are slow to parse."""
+    (family,) = text_string_to_metric_families(f"{text} 0")
+    return family.samples[0].name, family.samples[0].labels
 
 
 def _counts(values: Mapping[str, float], *, by_triton: bool) -> Counts:
