@@ -71,6 +71,7 @@ def state_of(copy: Copy, of_copy: Node, now: float) -> CopyState:
         taken_gpus=_taken_gpus(member),
         is_lingering=_is_lingering(member),
         is_stuck=_is_stuck(copy, of_copy, now),
+        unheard=_unheard(of_copy, now),
         view=view if is_head else None,
     )
 
@@ -139,6 +140,18 @@ def _is_stuck(copy: Copy, of_copy: Node, now: float) -> bool:
         return True
     claims = member.persistent.highest_generation - max(copy.after, member.last_launched)
     return bool(member.inventory_cache.prepare_errors) and claims >= FAILED_CLAIMS
+
+
+def _unheard(of_copy: Node, now: float) -> tuple[str, ...]:
+    """Return the hosts that a head has not heard for `host_timeout`.
+
+    A worker that hears no head makes itself one, so both ends of a broken link name each other.
+    """
+    if (head := of_copy.head) is None:
+        return ()
+    config, heard = of_copy.config, head.membership.heard
+    heard_at = {host: heard[host].at if host in heard else head.since for host in config.hosts}
+    return tuple(host for host, at in heard_at.items() if now - at >= config.timeouts.host)
 
 
 def _is_lingering(member: Member) -> bool:

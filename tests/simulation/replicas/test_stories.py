@@ -219,3 +219,27 @@ def test_stopping_all_hosts_loads_nothing():
         world.run(0.3)
     world.until(lambda: not world.daemons)
     assert (world.loads, world.running, world.incidents) == ([], [], {})
+
+
+@pytest.mark.parametrize("ranks_too", [True, False])
+def test_a_copy_whose_hosts_hear_the_leader_but_not_each_other_moves_unless_it_serves(ranks_too):
+    world = serving(6, 2)
+    kept, cut = world.settle()
+    head, worker = cut.layout.hosts
+    world.network.cut([head], [worker], ranks_too=ranks_too)
+    world.network.cut([worker], [head], ranks_too=ranks_too)
+    world.run(120)
+    first, second = world.settle()
+    assert (first, worker in second.layout.hosts) == (kept, not ranks_too)
+    assert len(world.loads) == ranks_too
+
+
+@pytest.mark.parametrize("name", ["h1", "h5", "h7"], ids=["leader", "loading", "spare"])
+def test_a_host_that_is_cut_off_in_a_rollout_does_not_undo_it_when_it_returns(name):
+    world = serving(7, 2)
+    world.reload("second")
+    world.until(lambda: world.loads)
+    world.split([name])
+    world.run(20)
+    world.heal()
+    assert revisions(world.settle()) == ["second"] * 2

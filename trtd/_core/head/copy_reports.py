@@ -7,7 +7,7 @@ from trtd._core import incidents
 from trtd._core.config import SILENCE, Config
 from trtd._core.head.membership import Membership
 from trtd._core.incidents import Incident
-from trtd._core.replicas.copies import Copy, HostedCopy, ObservedCopy, Stage
+from trtd._core.replicas.copies import Copy, CopyState, HostedCopy, ObservedCopy, Stage
 from trtd._planning.names import Generation
 
 
@@ -84,7 +84,11 @@ def _observe(
         is_lingering=any(each.is_lingering for each in states.values()),
         silent=silent,
         lost=lost,
-        unfit=tuple(host for host, each in states.items() if is_stuck and each.is_unfit),
+        unfit=tuple(
+            host
+            for host, each in states.items()
+            if (is_stuck and each.is_unfit) or _is_cut_off(copy, host, states)
+        ),
         is_unplaced=stage is Stage.IDLE
         and any(_is_unplaced(copy, host, leaving, membership) for host in reports),
         taken_gpus=tuple(
@@ -111,6 +115,14 @@ def loss(
     fault = incidents.host_lost(generation, host, "This host's trtd fell silent.", at)
     noticed = now + config.epoch
     return incidents.record(fault, previous, author=config.host, revision=revision, noticed=noticed)
+
+
+def _is_cut_off(copy: Copy, host: str, states: Mapping[str, CopyState]) -> bool:
+    """Whether that worker and the copy's head do not hear each other, though the leader does."""
+    of_head = states.get(copy.layout.head)
+    if of_head is None or of_head.stage >= Stage.READY:
+        return False
+    return host in of_head.unheard and copy.layout.head in states[host].unheard
 
 
 def _is_unplaced(copy: Copy, host: str, leaving: Collection[str], membership: Membership) -> bool:

@@ -286,6 +286,8 @@ def _judge_trial(head: Head, phase: Leading, config: Config, now: float) -> tupl
             head = _with_target(head, targets.settled(target, first.launch_config, newest))
         replicas = frozenset(each.copy.replica for each in live)
         return head, replace(phase, busy_at=now, before_trial=replicas)
+    if _is_cut_off(head, phase, config, now):
+        return head, replace(phase, busy_at=now)
     tried = [each for each in phase.copies if goal.is_target(each.copy)]
     # A rollback's target may have copies from before, whose faults say nothing of this trial.
     tried = [each for each in tried if each.copy.after >= target.after and not each.is_retiring]
@@ -306,6 +308,15 @@ def _judge_trial(head: Head, phase: Leading, config: Config, now: float) -> tupl
     reasons = _obstacles(head, phase, config, now)
     back = targets.given_up(target, reasons, newest, launched=False, served=has_served)
     return _with_target(head, back), phase
+
+
+def _is_cut_off(head: Head, phase: Leading, config: Config, now: float) -> bool:
+    """Whether it hears at most half of the hosts, and no whole copy.
+
+    It then knows nothing of the trial, and its verdict would undo the rollout of the others.
+    """
+    is_minority = 2 * len(head.membership.answering(config, now)) <= len(config.hosts)
+    return is_minority and all(each.silent for each in phase.copies)
 
 
 def _is_busy(each: ObservedCopy, goal: Goal, idle_for: float, config: Config) -> bool:
