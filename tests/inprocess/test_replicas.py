@@ -8,6 +8,7 @@ from tests.hosts import waiting
 from tests.inprocess.deployment import StandInVersions
 from tests.inprocess.replicas import QUICK, all_serving, pids, ready_slots
 from trtd._daemon import checkpoint_file
+from trtd._host import heap
 
 
 def test_one_host_runs_several_replicas_each_on_its_own_ports(deploy, tiny):
@@ -151,3 +152,16 @@ def test_a_reload_that_adds_the_key_says_that_its_revision_will_interrupt(deploy
     deployment.write_spec(replicas=1, **QUICK)
     assert finding(reload(deployment, "switched", "--dry-run"), "rollout-interrupts")
     assert finding(reload(deployment, "switched"), "rollout-interrupts")
+
+
+def test_a_daemon_gives_memory_back_after_the_launch_of_any_replica(deploy, monkeypatch):
+    calls = []
+    monkeypatch.setattr(heap, "give_back", lambda: calls.append(None))
+    deployment = deploy(ranks=2, size=1)
+    keys = {"declared_gpus": [f"{deployment.port_base}-{n}" for n in range(4)], **QUICK}
+    deployment.write_spec(replicas=1, **keys)
+    all_serving(deployment.start(), 1)
+    deployment.until(lambda _: calls, "the first replica's memory")
+    deployment.write_spec(replicas=2, **keys)
+    reload(deployment, "applied")
+    deployment.until(lambda _: len(calls) > 1, "the second replica's memory")

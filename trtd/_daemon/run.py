@@ -85,7 +85,7 @@ class _Daemon:
         self._own_faults: set[str] = set()  # those that are logged and shown, by `log.origin`
         self._shell: Shell | None = None
         self._stopper: Stopper
-        self._trimmed_for = 0  # the last generation that served
+        self._trimmed_for: list[int] = []  # the last generations that served
         self._ended: asyncio.Future[Outcome] = asyncio.get_running_loop().create_future()
 
     async def run(self) -> int:
@@ -248,8 +248,11 @@ class _Daemon:
 
     def _trim_heap(self, view: View) -> None:
         """Give back the memory that a launch has used, once for each generation that serves."""
-        if view.state == "serving" and view.generation != self._trimmed_for:
-            self._trimmed_for = view.generation
+        placed = [each for each in view.replicas if each.head]
+        generations = [view.generation, *(each.generation for each in placed)]
+        is_steady = view.state == "serving" and all(each.state == "serving" for each in placed)
+        if is_steady and generations != self._trimmed_for:
+            self._trimmed_for = generations
             asyncio.get_running_loop().call_later(_TRIM_DELAY, heap.give_back)
 
     def _on_request(self, line: str, connection: socket.socket) -> None:
