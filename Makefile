@@ -14,7 +14,7 @@ help:
 	@echo 'make lint      check style and types'
 	@echo 'make bench     measure trtd beside a tuned mpirun, against its targets; needs root'
 	@echo 'make simulate  run the state machines under many more seeds, and on 256 hosts'
-	@echo 'make soak      put real hosts through 200 faults and ten minutes of load; needs root'
+	@echo 'make soak      put replicas on real hosts through 1,000 faults and changes; needs root'
 	@echo 'make clean     remove the virtual environment and what the tools wrote here'
 	@echo
 	@echo 'Each installs what it needs. VENV=DIR and PYTHON=PROGRAM choose where and with what.'

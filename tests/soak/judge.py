@@ -3,26 +3,32 @@
 import bisect
 import collections
 import itertools
+import json
 from typing import NamedTuple
 
+from trtd._daemon import last_lines, log_file
 from trtd._daemon.records import KEPT_INCIDENTS
 from trtd._runtime.logs import KEPT_GENERATIONS
 
 SLACK = 0.5  # seconds beyond a bound on /ready, for the witness and the hosts share their cores
+BALANCER = 1.0  # seconds in which HAProxy notices a change of /ready
 MEBIBYTE = 1 << 20
-MEMORY = "bytes of memory"
-# What no sample may exceed. Those after memory are two to five times what a head holds.
+MEMORY = "bytes of memory"  # of its own: without the pages of its libraries, which cannot leak
+RESIDENT = "resident bytes"  # with those
+# What no sample may exceed. Those after memory are two to five times what a host holds.
 LIMITS = {
     "generations of logs": KEPT_GENERATIONS,
     "incidents": KEPT_INCIDENTS,
-    MEMORY: 100_000_000,
-    "processes": 20,
+    "files of last lines": last_lines.KEPT,
+    "bytes of the daemon's log": 2 * log_file.MAX_BYTES + (128 << 10),  # and a last write to each
+    RESIDENT: 100_000_000,
+    "processes": 40,
     "threads": 40,
     "descriptors": 150,
-    "files in shared memory": 200,
+    "files in shared memory": 400,
     "other files": 80,
 }
-# A warm daemon's memory may rise by so much for each sample, and once by so much more, since
+# A warm process's memory may rise by so much for each sample, and once by so much more, since
 # Python doubles its table of interned strings at a time of its own.
 MEMORY_SLOPE, MEMORY_STEP = 10_000, 2 * MEBIBYTE
 # By how much each of the other amounts may rise from one third of a series to the next.
@@ -35,35 +41,47 @@ ALLOWANCES = {
     "other files": 0,
     "bytes of other files": 4096,
 }
-OF_THE_DAEMON = ("threads", "descriptors")
+_ONCE_WARM = (MEMORY, "bytes of other files")  # both hold the last reloads, up to a limit
+LASTING = ("supervisor", "daemon", "keeper")
 SHORTEST_SERIES = 9
 
 
 class Observation(NamedTuple):
     """One request of the witness's, and its outcome."""
 
-    host: str
+    slot: str  # as HOST/NUMBER
     what: str  # "ready", "unready" or "mute", of /ready; "token" or "no-token", of Triton
     began: float
     ended: float
 
 
+class Request(NamedTuple):
+    """One request of a client of HAProxy's, which has an answer or an error."""
+
+    client: str
+    began: float
+    ended: float
+    answer: str | None
+    error: str | None = None
+
+
 class Spell(NamedTuple):
-    """A time for which a host's /ready was wrong."""
+    """A time for which a slot's /ready was wrong."""
 
     seconds: float = 0.0
-    host: str = ""
+    slot: str = ""
     at: float = 0.0
 
 
 class Sample(NamedTuple):
-    """What a host and its daemon hold at one time."""
+    """What a host, or one of trtd's processes on it, holds at one time."""
 
     host: str
-    role: str
-    daemon: int  # its pid on this machine
-    is_warm: bool  # the daemon has loaded all that it loads at first use
-    amounts: dict
+    what: str  # "host", or one of LASTING
+    role: str  # if the amounts depend on it
+    life: str = ""  # a process's pid on this machine, and how far it has used gRPC
+    is_warm: bool = True  # it has loaded all else that it loads at first use
+    amounts: dict | None = None
 
 
 def longest_false_ready(observations):
@@ -78,9 +96,9 @@ def longest_false_unready(observations):
 
 def _longest(observations, claim, contradictions):
     spells = [Spell()]
-    for host in {each.host for each in observations}:
+    for slot in {each.slot for each in observations}:
         own = sorted(
-            (each for each in observations if each.host == host), key=lambda each: each.began
+            (each for each in observations if each.slot == slot), key=lambda each: each.began
         )
         looks = [each for each in own if "token" not in each.what]
         spans = list(contradictions([each for each in own if "token" in each.what]))
@@ -90,7 +108,7 @@ def _longest(observations, claim, contradictions):
                 within = bisect.bisect_right(times, end)
                 if within and times[within - 1] >= start:
                     since = max(start, times[0])
-                    spells.append(Spell(times[within - 1] - since, host, since))
+                    spells.append(Spell(times[within - 1] - since, slot, since))
     return max(spells)
 
 
@@ -120,31 +138,25 @@ def of_readiness(observations, *, false_ready, false_unready):
         (longest_false_unready(observations), false_unready, "503 while tokens came"),
     )
     return [
-        f"/ready on {spell.host} said {what} for {spell.seconds:.2f} s from {spell.at:.2f} on, "
+        f"/ready on {spell.slot} said {what} for {spell.seconds:.2f} s from {spell.at:.2f} on, "
         f"and the bound is {bound:g} s."
         for spell, bound, what in spells
         if spell.seconds > bound + SLACK
     ]
 
 
-def of_witness(observations):
-    """A complaint if it never saw service, since it would then see no wrong /ready either."""
-    if {"ready", "token"} <= {each.what for each in observations}:
-        return []
-    return ["The witness never saw both a ready host and a token."]
-
-
-def of_steady_readiness(observations, head):
-    said = collections.Counter((each.host, each.what) for each in observations)
+def of_steady_readiness(observations, serving):
+    """Complaints unless those slots, and no others, were ready throughout."""
+    said = collections.Counter((each.slot, each.what) for each in observations)
     wrong = [
-        f"/ready on {host} was {what} {times} times."
-        for (host, what), times in said.items()
-        if what == ("unready" if host == head else "ready")
+        f"/ready on {slot} was {what} {times} times."
+        for (slot, what), times in said.items()
+        if what == ("unready" if slot in serving else "ready")
     ]
-    return wrong if said[head, "ready"] else [*wrong, f"{head} was never seen to be ready."]
+    return wrong + [f"{slot} was never seen ready." for slot in serving if not said[slot, "ready"]]
 
 
-def of_answers(counts, right):
+def of_crowd(counts, right):
     """Complaints of all but the right answer. In `counts`, None stands for a failed request."""
     wrong = [
         f"{times} requests failed." if answer is None else f"{times} answers were {answer!r}."
@@ -154,20 +166,74 @@ def of_answers(counts, right):
     return wrong if counts.get(right) else [*wrong, "No right answer came."]
 
 
-def of_daemons(before, after, ended):
-    """Complaints of new daemons on hosts other than `ended`. The others map hosts to daemons."""
+def of_answers(requests, meanwhile, in_the_end, whole_at):
+    """Complaints of wrong answers. From `whole_at` on, only the one version may give any."""
+    wrong = collections.Counter(
+        each.answer
+        for each in requests
+        if not each.error
+        and each.answer not in ({in_the_end} if each.began > whole_at else meanwhile)
+    )
+    return [f"{times} answers were {answer!r}, which is wrong." for answer, times in wrong.items()]
+
+
+def of_failures(requests, observations, cuts, *, may_be_down):
+    """A complaint of the failed requests that no fault explains.
+
+    A fault explains those in flight during one of the `cuts`, until HAProxy has noticed. If all
+    replicas `may_be_down`, it also explains those for which no slot stayed ready.
+    """
+
+    def is_explained(request):
+        since = request.began - BALANCER - SLACK
+        if any(start <= request.ended and since <= end for start, end in cuts):
+            return True
+        said = collections.defaultdict(set)
+        for each in observations:
+            if "token" not in each.what and since <= each.ended and each.began <= request.ended:
+                said[each.slot].add(each.what)
+        return may_be_down and {"ready"} not in said.values()
+
+    failed = [each for each in requests if each.error and not is_explained(each)]
+    return [f"{len(failed)} requests failed with no fault to explain it: {failed[:3]}"] * bool(
+        failed
+    )
+
+
+def of_loads(begun, called_for):
+    """A complaint if the model has counted more loads than the events call for."""
+    if begun <= called_for:
+        return []
+    return [f"The model began {begun} loads, and the events called for {called_for} at most."]
+
+
+def of_first_loads(begun, replicas):
+    """A complaint unless the start took a load for each replica, which shows that they count."""
+    return [] if begun == replicas else [f"{replicas} replicas started with {begun} loads."]
+
+
+def of_lasting(before, after, ended):
+    """Complaints of new supervisors and daemons that no event called for.
+
+    The first two have each process by its host and its `Ends`, and `ended` has each host's `Ends`.
+    """
     return [
-        f"The daemon of {host} has ended, though no fault was aimed at it."
-        for host in before
-        if host not in ended and after[host] != before[host]
+        f"The {which.name.lower()} of {host} has ended, though no event was aimed at it."
+        for (host, which), process in before.items()
+        if ended.get(host, 0) < which and after[host, which] != process
     ]
 
 
-def of_relaunch(before, after):
-    """A complaint unless the same ranks serve in both statuses."""
-    if all(before[key] == after[key] for key in ("generation", "ranks")):
-        return []
-    return [f"Generation {before['generation']} gave way to {after['generation']} with no need."]
+def of_command(words, done, *, exits, result=None):
+    """A complaint of a trtctl that crashed, or gave another exit code or result, or no JSON."""
+    output = done.stdout + done.stderr
+    is_right = done.returncode in exits and "Traceback (most" not in output
+    if "--json" in words:
+        try:
+            is_right &= result in (None, json.loads(done.stdout).get("result"))
+        except ValueError:
+            is_right = False
+    return [] if is_right else [f"`trtctl {' '.join(words)}` exited {done.returncode}: {output}"]
 
 
 def of_journal(host, journal):
@@ -178,51 +244,39 @@ def of_journal(host, journal):
 
 def of_limits(samples):
     return [
-        f"{sample.host} has {sample.amounts[name]} {name}, and the limit is {limit}."
+        f"The {sample.what} on {sample.host} has {amount} {name}, and the limit is {LIMITS[name]}."
         for sample in samples
-        for name, limit in LIMITS.items()
-        if sample.amounts[name] > limit
+        for name, amount in sample.amounts.items()
+        if amount > LIMITS.get(name, amount)
     ]
 
 
-def of_growth(samples):
-    """Complaints of leaks, and of each amount of which a host has too few samples to tell."""
+def of_growth(samples, *, needs_long_series=True):
+    """Complaints of leaks, and of each amount that has too few samples to tell."""
     if not samples:
         return ["No sample was taken."]
-    complaints = []
-    for host in sorted({each.host for each in samples}):
-        own = [each for each in samples if each.host == host]
-        for name in (MEMORY, *ALLOWANCES):
-            judged = {
-                which: values
-                for which, values in _series(own, name).items()
-                if len(values) >= SHORTEST_SERIES
-            }
-            if not judged:
-                complaints.append(
-                    f"On {host}, no series of {name} has the {SHORTEST_SERIES} samples that it "
-                    "takes to see growth."
-                )
-            complaints += [
-                f"On {host}, the {name} grew {which}: {values}."
-                for which, values in judged.items()
-                if (_memory_grows(values) if name == MEMORY else _grows(values, ALLOWANCES[name]))
-            ]
-    return complaints
-
-
-def _series(samples, name):
-    """One host's values, in groups that can be compared: a head holds more than a spare does."""
-    series = collections.defaultdict(list)
+    series, lengths = collections.defaultdict(list), collections.defaultdict(int)
     for each in samples:
-        if name == MEMORY:  # which a daemon keeps when its role changes
-            if each.is_warm:
-                series[f"in daemon {each.daemon}"].append(each.amounts[name])
-        elif name in OF_THE_DAEMON:
-            series[f"in daemon {each.daemon} as {each.role}"].append(each.amounts[name])
-        else:
-            series[f"as {each.role}"].append(each.amounts[name])
-    return series
+        for name in each.amounts.keys() & {MEMORY, *ALLOWANCES}:
+            # A process keeps its memory when its role changes, and a head holds more than a spare.
+            values = series[each.host, each.what, each.life, each.role * (name != MEMORY), name]
+            if each.is_warm or name not in _ONCE_WARM:
+                values.append(each.amounts[name])
+            # A host has a keeper only while it has ranks.
+            key = "any host" if each.what == "keeper" else each.host, each.what, name
+            lengths[key] = max(lengths[key], len(values))
+    leaks = [
+        f"On {host}, the {name} grew in the {what} {life} as {role or 'any'}: {values}."
+        for (host, what, life, role, name), values in series.items()
+        if len(values) >= SHORTEST_SERIES
+        and (_memory_grows(values) if name == MEMORY else _grows(values, ALLOWANCES[name]))
+    ]
+    return leaks + [
+        f"On {host}, no series of the {what}'s {name} has the {SHORTEST_SERIES} samples that it "
+        "takes to see growth."
+        for (host, what, name), length in lengths.items()
+        if needs_long_series and length < SHORTEST_SERIES
+    ]
 
 
 def _memory_grows(values):

@@ -1,134 +1,274 @@
-"""One episode as it is played: what is broken just now, and how to repair it."""
+"""One episode as it is played: what is broken just now, what that may cost, and the repairs."""
 
-import json
+import collections
+import contextlib
+import threading
 import time
-from pathlib import Path
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
 
 import psutil
 
 from tests.hosts import waiting
-from tests.hosts.deployment import roles
-from tests.hosts.recovery import placements
-from tests.soak.series import Moment
+from tests.hosts.host import Host
+from tests.soak.rig import GPUS, RANKS, member_of
+from tests.soak.series import Moment, Sort
+
+_PATIENCE = 50  # seconds, after which what has not happened is taken not to happen
+_POLL = 0.1
+_REST = 6  # seconds between two faults of one host's daemon, or the gaps would use up the lease
+
+
+class Aim(NamedTuple):
+    """Where a step strikes."""
+
+    host: Host
+    copy: dict | None  # an entry of the status's `replicas` that has a rank there
+    pick: int
 
 
 class Scene:
-    def __init__(self, rig, status, *, alone):
-        """A command that runs `alone` must have its usual result. Others need only end in order."""
-        self.rig, self.status, self.alone = rig, status, alone
+    def __init__(self, rig, status, episode, struck_at):
+        """`struck_at` has the time at which each host's daemon was last struck, and is updated."""
+        self.rig, self.before, self.episode, self.struck_at = rig, status, episode, struck_at
+        self.status = status  # as it was at the last costly step
+        self.loads = 0  # that the steps call for, at most
+        self.cuts = []  # spans of time in which a request that is in flight may fail
+        self.versions = set()  # of the model, that may answer besides the one that did before
+        self.expected_version = None  # in the end, if that is certain
         self.out = set()  # hosts that can have no ranks until the repairs
         self.is_blocked = False  # or no host can
-        self.ended = set()  # hosts whose daemon a fault ends
+        self.ended = {}  # by host, which of its lasting processes have been ended
+        self.dying = []  # processes whose end is awaited
         self.repairs = []
         self.chores = []  # an operator's, for when every daemon is back
-        self._commands = []
-        self._doomed = 0  # the latest generation that a fault ends
-        self._servers = []  # its ranks'
+        self.aiming = threading.Lock()
+        self._doomed, self._cut_off = set(), set()  # launches that must end, and that may
+        self._loads_before = rig.slow.loads()
+        self._pool, self._work = ThreadPoolExecutor(8), []
 
-    def host(self, role):
-        (name,) = (name for name, its in roles(self.status).items() if its == role)
-        return self.rig.host(name)
+    def in_background(self, work, *arguments):
+        self._work.append(self._pool.submit(work, *arguments))
 
-    def process(self, find, host):
-        """One of the host's rank, by a function of tests.cluster.faults."""
-        (rank,) = (each for each in self.status["ranks"] if each["host"] == host.name)
-        if (server := self.rig.process(host, rank["pid"])) is None:
-            raise psutil.NoSuchProcess(rank["pid"])
+    def look(self):
+        """The status of a member that no fault has taken, once it has heard from a leader."""
+
+        def of_any():
+            hosts = [host for host in self.rig.hosts if host not in self.out]
+            hosts.sort(key=lambda host: self.struck_at.get(host, 0))
+            statuses = map(self.rig.status, hosts)
+            return next((each for each in statuses if each["leader"] and each["members"]), None)
+
+        return until(of_any, "a status with a leader")
+
+    def aim(self, step):
+        """Where to strike, once the moment has come."""
+        if self.loads and step.moment in (Moment.IN_THE_LOAD, Moment.BESIDE_THE_LOAD):
+            deadline = time.monotonic() + _REST  # a fault may leave no room for a load
+            until(lambda: self._new_loads() or time.monotonic() > deadline, "a load")
+        time.sleep(step.pause / 2)
+        if step.kind.sort is Sort.CHANGE and step.moment is not Moment.FIRST:
+            self.status = self.look()
+            return Aim(self.member(step.pick), None, step.pick)
+        return until(lambda: self._find(step), "a copy to strike")
+
+    def aim_cheaply(self, step):
+        """A member for a command, or one whose daemon has had its rest."""
+        time.sleep(step.pause)
+
+        def rested():
+            now, leader = time.monotonic(), self.look()["leader"]
+            with self.aiming:
+                hosts = [h for h in self._members() if now - self.struck_at.get(h, 0) > _REST]
+                hosts = [h for h in hosts if h.name == leader and step.role == "leader"] or hosts
+                if hosts:
+                    self.struck_at[host := hosts[step.pick % len(hosts)]] = now
+                    return host
+            return None
+
+        host = until(rested, "a daemon to strike") if step.kind.ends else self.member(step.pick)
+        return Aim(host, None, step.pick)
+
+    def member(self, pick):
+        hosts = self._members()
+        return hosts[pick % len(hosts)]
+
+    def process(self, find, aim):
+        """One of the rank's, by a function of tests.cluster.faults."""
+        if (server := self.rig.process(aim.host, rank_of(aim)["pid"])) is None:
+            raise psutil.NoSuchProcess(rank_of(aim)["pid"])
         return find({"ranks": [{"pid": server.pid}]}, 0)
 
     def daemon(self, host):
-        return self.rig.daemons(self.status)[host]
+        """The host's daemon and its pid there, once it has one that answers."""
 
-    def command(self, *words, result=None):
-        """trtctl, in the background, on the spare if there is one."""
-        spare_first = sorted(self.rig.hosts, key=lambda host: host.name in placements(self.status))
-        host = next(host for host in spare_first if host not in self.out)
-        process = host.start("trtctl", *words, "--json", "--timeout", str(waiting.TIMEOUT - 10))
-        self._commands.append((words, process, result))
+        def find():
+            own = self.rig.status(host)
+            pid = own["members"] and member_of(own, host)["pid"]
+            daemon = pid and self.rig.process(host, pid)
+            return daemon and daemon not in self.dying and (daemon, pid)
 
-    @property
-    def is_harmless(self):
-        return not self._doomed
+        return until(find, f"a daemon on {host.name}")
 
-    def aim(self, step):
-        """The host to strike, once the moment has come."""
-        self._wait_for(step.moment)
-        if step.kind.relaunches and step.role != "spare":
-            self._doomed = self.status["generation"]
-            pids = ((self.rig.host(each["host"]), each["pid"]) for each in self.status["ranks"])
-            self._servers = [self.rig.process(*each) for each in pids]
-        return self.host(step.role)
+    def doom(self, copy):
+        """Note that this launch must end, which calls for one load."""
+        self._doomed.add(launch_of(copy))
+        self.loads += 1
 
-    def endure(self, seconds):
-        """With the faults in force, it must serve again wherever the hosts that are left allow."""
-        if self.is_blocked or len(self.out) > 1:
-            waiting.until(self._has_lost_a_rank, "a rank to be given up")
-            time.sleep(seconds)
-        elif self._doomed:
-            self._wait_for(Moment.MEANWHILE)
-        elif self.repairs:
-            time.sleep(seconds)
+    def take(self, host, *, ends_ranks=True):
+        """Note that the host is out, which calls for a load for each copy that it has."""
+        self.out.add(host)
+        copies = self.copies_on(host)
+        (self._doomed if ends_ranks else self._cut_off).update(map(launch_of, copies))
+        self.loads += len(copies)
 
-    def conclude(self):
-        """The status, once all is whole again and serves."""
+    def copies_on(self, host):
+        return [each for each in self.status["replicas"] if host.name in each["hosts"]]
+
+    def endure(self):
+        """With the faults in force, it must serve again as far as the hosts that are left allow."""
+        if not self.repairs:
+            return
+        time.sleep(self.episode.seconds)
+        if self.is_blocked:
+            until(lambda: not self._has_doomed(self.look()), "the copy to be given up")
+        elif self.episode.has_fault:
+            until(self._has_made_do, "the replicas to move, with the faults in force")
+
+    def repair(self):
         while self.repairs:
             self.repairs.pop()()
-        self._end_commands()
+
+    def conclude(self):
+        """The status, once all is repaired, every command has ended, and all replicas serve."""
+        self.repair()
+        while self._work:
+            self._work.pop(0).result()
+        until(lambda: not any(map(_lives, self.dying)), "the processes that were struck to end")
         if self.chores:
-            self.rig.wait_for_members()
+            until(lambda: self._agreed(_has_all_members), "every member to be back")
         while self.chores:
             self.chores.pop(0)()
-        whole = "the spare to be back"
-        waiting.until(lambda: _is_whole(self.rig.one_gang(after=self._doomed)), whole)
-        return self.rig.one_gang()
+        return self.whole()
 
-    def serving_version(self):
-        return Path(self.rig.one_gang()["repository"]).name
+    def whole(self):
+        what = f"all members to agree that {self.rig.replicas} replicas serve, and no more"
+        return until(lambda: self._agreed(self._is_whole), what)
 
-    def wait_for_failure(self, generation):
-        def has_failed():
-            incidents = (self.rig.status(host)["last_incident"] for host in self.rig.hosts)
-            return any(each and each["generation"] >= generation for each in incidents)
+    def abandon(self):
+        """Repair what can be repaired, and wait for what runs in the background."""
+        while self.repairs:
+            with contextlib.suppress(Exception):
+                self.repair()
+        self._pool.shutdown(cancel_futures=True)
 
-        waiting.until(has_failed, f"generation {generation} to fail")
+    def _members(self):
+        return [host for host in self.rig.hosts if host not in self.out]
 
-    def _wait_for(self, moment):
-        if moment is Moment.IN_THE_LOAD:
-            self.status = waiting.until(self._later_launch, "the next launch")
-        elif moment is Moment.MEANWHILE:
-            self.status = waiting.until(self._later_service, "service with the fault in force")
-            waiting.until(self.rig.answer_by_proxy, "an answer through HAProxy")
+    def _new_loads(self):
+        return self.rig.slow.loads() - self._loads_before
 
-    def _has_lost_a_rank(self):
-        return not all(server and server.is_running() for server in self._servers)
+    def _untouched(self, status):
+        """The copies that have hosts, and that no fault has struck."""
+        out = {host.name for host in self.out}
+        return [
+            each
+            for each in status["replicas"]
+            if each["head"] and not each["retiring"] and out.isdisjoint(each["hosts"])
+            if launch_of(each) not in self._doomed
+        ]
 
-    def _later_launch(self):
-        """The status of a head that has launched a later generation than the doomed one."""
-        for host in self.rig.hosts:
-            status = self.rig.status(host)
-            is_later = status["head"] == host.name and status["generation"] > self._doomed
-            pids = [rank["pid"] for rank in status["ranks"]]
-            if is_later and status["state"] in ("loading", "serving") and pids and all(pids):
-                return status
-        return None
+    def _find(self, step):
+        self.status = status = self.look()
+        started = [c for c in self._untouched(status) if all(rank["pid"] for rank in c["ranks"])]
+        started = [each for each in started if step.role not in GPUS or step.role in each["hosts"]]
+        by_state = {
+            state: [each for each in started if each["state"] == state]
+            for state in ("loading", "serving")
+        }
+        copies = (step.moment is Moment.IN_THE_LOAD and by_state["loading"]) or by_state["serving"]
+        if not copies:
+            return None
+        copy = copies[step.pick % len(copies)]
+        free = [host.name for host in self._members()]
+        names = {
+            **{name: [name] for name in GPUS},
+            "head": [copy["head"]],
+            "leader": [name for name in free if name == status["leader"]],
+            "spare": [name for name in free if not self.copies_on(self.rig.host(name))],
+        }.get(step.role) or [name for name in copy["hosts"] if name != copy["head"]]
+        host = self.rig.host(names[0])
+        return Aim(host, copy if host.name in copy["hosts"] else None, step.pick)
 
-    def _later_service(self):
-        status = self._later_launch()
-        return status if status and status["state"] == "serving" else None
+    def _has_doomed(self, status):
+        running = (each for each in status["replicas"] if each["state"] in ("loading", "serving"))
+        return not self._doomed.isdisjoint(map(launch_of, running))
 
-    def _end_commands(self):
-        while self._commands:
-            words, process, result = self._commands.pop()
-            if process.stdout.closed:
-                continue  # its host has lost power
-            output, _ = process.communicate(timeout=waiting.TIMEOUT)
-            said = f"`trtctl {' '.join(words)}` exited {process.returncode}: {output}"
-            assert "Traceback" not in output, said
-            if self.alone:
-                assert process.returncode == (result in ("refused", "rolled-back")), said
-                assert json.loads(output).get("result") == result, said
+    def _has_made_do(self):
+        status = self.look()
+        copies = self._untouched(status)
+        good = ("serving", "loading") if self.episode.is_repaired_early else ("serving",)
+        # A copy on a GPU that is sound may stay on a host that is out.
+        running = {
+            each["replica"]
+            for each in status["replicas"]
+            if each["state"] in good and launch_of(each) not in self._doomed | self._cut_off
+        }
+        used = collections.Counter(name for each in copies for name in each["hosts"])
+        free = [host for host in self._members() if used[host.name] < GPUS[host.name]]
+        has_no_room = len(free) < RANKS and all(each["state"] in good for each in copies)
+        return len(running) >= self.rig.replicas or (has_no_room and not self._has_doomed(status))
+
+    def _agreed(self, condition):
+        first, *others = self.rig.hosts
+        if not condition(status := self.rig.status(first)):
+            return None
+        rest = map(self.rig.status, others)
+        if not all(condition(each) and _gist(each) == _gist(status) for each in rest):
+            return None
+        pids = ((host, member_of(status, host)["pid"]) for host in self.rig.hosts)
+        return status if all(self.rig.process(*each) for each in pids) else None
+
+    def _is_whole(self, status):
+        states = [(each["state"], each["retiring"]) for each in status["replicas"]]
+        return (
+            _has_all_members(status)
+            and states == [("serving", False)] * self.rig.replicas
+            and not status["rollout"]
+            and not self._has_doomed(status)
+            and not any(each["quarantine"] for each in status["members"])
+        )
 
 
-def _is_whole(status):
-    in_quarantine = any(member["quarantine"] for member in status["members"])
-    return sorted(roles(status).values()) == ["head", "spare", "worker"] and not in_quarantine
+def until(condition, what):
+    """As `waiting.until`, but it looks less often, and gives up sooner."""
+    deadline = time.monotonic() + min(_PATIENCE, waiting.TIMEOUT)
+    while not (value := condition()):
+        if time.monotonic() > deadline:
+            raise TimeoutError(f"Waited {_PATIENCE} s for {what}.")
+        time.sleep(_POLL)
+    return value
+
+
+def launch_of(copy):
+    return copy["replica"], copy["generation"], copy["head"]
+
+
+def rank_of(aim):
+    (rank,) = (each for each in aim.copy["ranks"] if each["host"] == aim.host.name)
+    return rank
+
+
+def _lives(process):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+def _has_all_members(status):
+    return bool(status["leader"]) and sum(bool(m["pid"]) for m in status["members"]) == len(GPUS)
+
+
+def _gist(status):
+    members = [(each["pid"], each["role"]) for each in status["members"]]
+    return status["leader"], members, [each["ranks"] for each in status["replicas"]]

@@ -1,222 +1,304 @@
-"""Plays the faults and the load, has all that it sees judged, and keeps the evidence."""
+"""Plays the events and the load, has all that it sees judged, and keeps the evidence."""
 
 import collections
 import contextlib
 import json
+import threading
 import time
 import traceback
 
-from tests.hosts import waiting
-from tests.hosts.deployment import roles
-from tests.hosts.haproxy import SteadyClient
-from tests.hosts.recovery import placements
-from tests.soak import crowd, judge, kinds, series, usage
-from tests.soak.rig import GOOD, SHORT_TIMEOUTS
-from tests.soak.scene import Scene
-from tests.soak.series import Episode, Moment
-from tests.soak.witness import Witness
+from tests.soak import crowd, judge, kinds, usage
+from tests.soak.judge import RESIDENT
+from tests.soak.rig import REPLICAS, SHORT_TIMEOUTS, member_of, version_of
+from tests.soak.scene import Scene, until
+from tests.soak.series import Ends, Episode, Sort
+from tests.soak.witness import Witness, slot_name
 from trtd._core.config import HEARTBEAT, PROBE_INTERVAL
 
-# A head that stops is not ready, and serves until `stop_timeout`. Else the next probe tells it.
-FALSE_UNREADY = max(SHORT_TIMEOUTS["stop_timeout"], PROBE_INTERVAL) + HEARTBEAT
+# A head that stops is not ready, and serves for `drain_delay`. Else the next probe tells it.
+FALSE_UNREADY = max(SHORT_TIMEOUTS["drain_delay"], PROBE_INTERVAL) + HEARTBEAT
 _SAMPLES_UNDER_LOAD = 30
-_MOST_WARM_UP_FAULTS = 10
+_WARM_UP_ROUNDS = 3
+_WARM_UP_RELOADS = 10  # as many as a member keeps records of
 
 
 class Soak:
     """One run on a rig. It has passed if `complaints` and `late` are empty."""
 
-    def __init__(self, rig, evidence, *, idle_seconds):
+    def __init__(self, rig, evidence, *, idle_seconds, keeps_going=False):
         self.complaints = []
         self.late = []  # about times, which a busy machine can stretch
         self._rig, self._evidence, self._idle_seconds = rig, evidence, idle_seconds
-        self._started = time.monotonic()
-        self._struck = 0
+        self._keeps_going = keeps_going
+        self._started = self._episode_began = time.monotonic()
+        self._counts, self._totals = collections.Counter(), collections.Counter()
+        self._longest = collections.defaultdict(float)  # 200 with no token, by its bound
+        self._samples, self._heads, self._struck_at, self._loads = [], set(), {}, 0
+        self._counting, self._is_counting, self._is_warm = threading.Lock(), True, False
 
-    def faults(self, episodes, *, judges_growth=True):
-        """Play the episodes. To judge growth takes some 25 after the last that ends a daemon."""
-        rig, samples, longest = self._rig, [], collections.defaultdict(float)
-        status, observed = rig.start_for_faults(), []
-        with self._phase("faults"), contextlib.ExitStack() as stack:
-            witness = Witness(rig, self._evidence / "witness-faults.jsonl", asks=True)
-            clients = [SteadyClient(rig, protocol) for protocol in ("http", "grpc")]
-            for leave in (witness.process.kill, *(client.leave for client in clients)):
-                stack.callback(leave)
-
-            def play(episode, *, is_warm=False):
-                nonlocal status
-                status = self._come_through(episode, status, clients)
-                samples.extend(self._sample(status, is_warm=is_warm))
-                observed.extend(news := witness.news())
-                spell = self._judge_readiness(news, episode.bound)
-                longest[episode.bound] = max(longest[episode.bound], spell)
-                return status
-
-            with _until_answered(clients):
-                samples += self._sample(status, is_warm=False)
-            early, later = series.split(episodes)
-            for episode in early:
-                play(episode)
-            if judges_growth:
-                self._warm_up(status, play)
-            for episode in later:
-                play(episode, is_warm=judges_growth)
-
-            answers = collections.Counter(each for one in clients for each in one.answers())
-            failed = sum(client.failures() for client in clients)  # as some must, with no gang
+    def events(self, episodes, *, needs_long_series=True):
+        """Play the episodes. Series that are long enough to show growth take some 600 events."""
+        rig = self._rig
+        with self._phase("events"), contextlib.ExitStack() as stack:
+            rig.start_for_faults()
+            witness = Witness(rig, self._evidence / "witness-events.jsonl", asks=True)
+            stack.callback(witness.process.kill)
+            stack.callback(self._report_events)
+            status = self._begin(witness)
+            self._complain(judge.of_first_loads(rig.slow.loads(), REPLICAS))
+            is_on_course = True
+            for episode in episodes:
+                if self.complaints and not self._keeps_going:
+                    return
+                if needs_long_series and episode.is_late and not self._is_warm:
+                    status = self._warm_up(status, witness)
+                if is_on_course or not any(kind.after for kind in episode.kinds):
+                    status, is_on_course = self._come_through(episode, status, witness)
             stack.close()
-            self._complain(judge.of_answers(answers, rig.right_answer))
-            self._complain(judge.of_witness(observed))
-            self._say(
-                f"{self._struck} faults. The clients got {answers.total()} answers, "
-                f"and {failed} of their requests failed."
-            )
-            for bound, spell in sorted(longest.items()):
-                self._say(
-                    f"Longest 200 with no token: {spell:.2f} s, where the bound is {bound:g} s."
-                )
-            if judges_growth:
-                self._complain(judge.of_growth(samples))
-            self._report_usage(samples, status, "with the stand-in for NVML, which polls")
+            self._complain(judge.of_growth(self._samples, needs_long_series=needs_long_series))
+            self._report_usage(status, "with the stand-in for NVML, which polls")
 
     def load(self, seconds):
         """Saturate new daemons. With no fault to come, they are warm as soon as they serve."""
-        rig, samples = self._rig, []
-        before = rig.start_as_shipped()
-        daemons = rig.daemons(before)
+        if self.complaints and not self._keeps_going:
+            return
+        rig, self._samples, self._is_warm = self._rig, [], True
         with self._phase("load"), contextlib.ExitStack() as stack:
+            rig.start_as_shipped()
+            before = self._scene(None, Episode()).whole()
+            processes, loads = self._lasting_processes(before), rig.slow.loads()
             witness = Witness(rig, self._evidence / "witness-load.jsonl", asks=False)
             stack.callback(witness.process.kill)
             clients, began = crowd.Crowd(rig), time.monotonic()
             self._say(f"{crowd.CLIENTS} clients ask without a pause for {seconds:g} s.")
-            for _ in range(_SAMPLES_UNDER_LOAD):
-                time.sleep(seconds / _SAMPLES_UNDER_LOAD)
-                samples += self._sample(before, is_warm=True)
+            for _ in range(count := min(_SAMPLES_UNDER_LOAD, int(seconds))):
+                time.sleep(seconds / count)
+                self._sample(before)
             answers = clients.disperse()
             rate = sum(answers.values()) / (time.monotonic() - began)
-            self._say(
-                f"{sum(answers.values())} answers, {rate:.1f} a second. "
-                f"Each took {crowd.CLIENTS / rate:.2f} s on average."
-            )
-            self._complain(judge.of_answers(answers, rig.right_answer))
-            self._complain(judge.of_steady_readiness(witness.news(), before["head"]))
+            self._say(f"{sum(answers.values())} answers, {rate:.1f} a second.")
+            self._complain(judge.of_crowd(answers, rig.answers[version_of(before)]))
+            self._complain(judge.of_steady_readiness(witness.take()[0], _slots(before)))
             stack.close()
-            after = rig.one_gang()
-            self._complain(judge.of_relaunch(before, after))
-            self._complain(judge.of_daemons(daemons, rig.daemons(after), ()))
-            self._complain(judge.of_growth(samples))
-            self._report_usage(samples, after, "as shipped")
-
-    def _warm_up(self, status, play):
-        """Have each daemon load gRPC, to probe, and the log signatures, to explain a crash."""
-        self._say("Warming the daemons up.")
-        names = {host.name for host in self._rig.hosts}
-        to_probe, to_crash = set(names), set(names)
-        for _ in range(_MOST_WARM_UP_FAULTS):
-            head, worker = placements(status)
-            to_probe.discard(head)
-            if worker in to_probe:  # a worker probes once its head is silent
-                to_probe.remove(worker)
-                step = kinds.step("partition", "head")
-            elif ranked := to_crash & {head, worker}:
-                to_crash.remove(victim := max(ranked))
-                step = kinds.step("crash-stub", roles(status)[victim])
-            elif to_probe or to_crash:  # the spare's turn
-                step = kinds.step("drain", "head")
-            else:
-                return
-            status = play(Episode((step,)))
-        self._complain([f"The daemons of {sorted(to_probe | to_crash)} could not be warmed up."])
+            after = self._scene(before, Episode()).whole()
+            self._complain(judge.of_loads(rig.slow.loads() - loads, 0))
+            self._complain(judge.of_lasting(processes, self._lasting_processes(after), {}))
+            is_long = count >= judge.SHORTEST_SERIES
+            self._complain(judge.of_growth(self._samples, needs_long_series=is_long))
+            self._report_usage(after, "as shipped")
 
     @contextlib.contextmanager
     def _phase(self, name):
         """A phase of the run, which must end with the daemons stopped and nothing left of them."""
         rig = self._rig
-        with self._going_on():
-            yield
-        with self._going_on():
-            rig.systemctl("stop")
-            rig.assert_stopped_cleanly()
-        for host in rig.hosts:
-            journal = rig.journal(host)
-            (self._evidence / f"journal-{host.name}.txt").write_text(journal)
-            self._complain(judge.of_journal(host.name, journal))
+        try:
+            with self._going_on():
+                yield
+            with self._going_on():
+                rig.systemctl("stop")
+                rig.assert_stopped_cleanly()
+        finally:
+            for host in rig.hosts:
+                journal = rig.journal(host)
+                (self._evidence / f"journal-{host.name}.txt").write_text(journal)
+                self._complain(judge.of_journal(host.name, journal))
         self._say(f"The {name} phase is over.")
 
-    def _come_through(self, episode, before, clients):
-        """Play one episode, and return the status afterwards."""
-        rig, began = self._rig, time.monotonic()
-        scene, daemons = Scene(rig, before, alone=len(episode.steps) == 1), rig.daemons(before)
+    def _scene(self, status, episode):
+        return Scene(self._rig, status, episode, self._struck_at)
+
+    def _begin(self, witness):
+        """Return the status once all serves, and forget what the witness saw until then."""
+        status, _ = self._settle(self._scene(None, Episode()), witness)
+        witness.take()
+        self._loads = self._rig.slow.loads()
+        self._say(f"      {_placements(status)}")
+        return status
+
+    def _warm_up(self, status, witness):
+        """Have each daemon explain a rank's crash, and fill its lists of the last reloads."""
+
+        def play(*steps):
+            return self._come_through(Episode(steps), status, witness)[0]
+
+        self._say("Warming the daemons up, with events that are not counted.")
+        self._is_counting, cold = False, {host.name for host in self._rig.hosts}
+        for _ in range(_WARM_UP_ROUNDS):
+            status = play(kinds.step("raise-count"))
+            ranked = sorted(cold & {name for each in status["replicas"] for name in each["hosts"]})
+            status = (
+                play(*(kinds.step("crash-stub", name) for name in ranked)) if ranked else status
+            )
+            status = play(kinds.step("lower-count"))
+            if not (cold := cold.difference(ranked)):
+                break
+            status = play(kinds.step("restart"))  # which spreads the replicas anew
+        self._complain([f"The daemon of {name} could not be warmed up." for name in cold])
+        reload = kinds.step("reload-unchanged")
+        for _ in range(_WARM_UP_RELOADS):
+            status = play(reload)
+        self._is_counting = self._is_warm = True
+        return status
+
+    def _come_through(self, episode, before, witness):
+        """Play one episode. Return the status afterwards, and whether that needed no new start."""
+        self._episode_began, scene = time.monotonic(), self._scene(before, episode)
         with self._going_on():
-            for step in episode.steps:
-                self._strike(scene, step)
-            scene.endure(episode.seconds)
-            recovered = scene.conclude()
-            with _until_answered(clients):
-                for host in rig.hosts:
-                    rig.wait_until_clean(host)
-            status = rig.one_gang()
-            self._complain(judge.of_daemons(daemons, rig.daemons(status), scene.ended))
-            self._complain(judge.of_relaunch(before if scene.is_harmless else recovered, status))
-            seconds = time.monotonic() - began
-            self._say(f"      whole after {seconds:.1f} s, in generation {status['generation']}")
-            return status
-        return self._start_over(scene)
+            processes = self._lasting_processes(before)
+            for step in episode.steps[:1]:
+                self._strike(scene, step, scene.aim(step))
+            scene.in_background(self._strike_cheaply, scene)
+            for step in episode.steps[1:]:
+                self._strike(scene, step, scene.aim(step))
+            scene.endure()
+            status, whole_at = self._settle(scene, witness)
+            scene.abandon()
+            self._judge(scene, status, whole_at, witness)
+            self._complain(
+                judge.of_lasting(processes, self._lasting_processes(status), scene.ended)
+            )
+            self._sample(status)
+            return status, True
+        scene.abandon()
+        return (self._start_over(scene, witness) if self._keeps_going else before), False
 
-    def _strike(self, scene, step):
-        host = scene.aim(step)
-        self._struck += 1
-        when = "" if step.moment is Moment.ALONE else f", {step.moment.value}"
-        where = f"the {step.role}, {host.name}, while {scene.status['state']}"
-        self._say(f"{self._struck:4}  {step.kind.name} on {where}{when}")
-        step.kind.strike(scene, host)
+    def _strike_cheaply(self, scene):
+        for step in scene.episode.cheap_steps:
+            self._strike(scene, step, scene.aim_cheaply(step))
 
-    def _start_over(self, scene):
+    def _strike(self, scene, step, aim):
+        kind, began = step.kind, time.monotonic()
+        where = ""
+        if kind.sort in (Sort.FAULT, Sort.DISTURBANCE, Sort.DAEMON) or kind.name == "drain":
+            where = f" on {aim.host.name}"
+            if aim.copy:
+                part = "head" if aim.copy["head"] == aim.host.name else "worker"
+                where += f", {part} of replica {aim.copy['replica']}, {aim.copy['state']}"
+        with self._counting:
+            self._counts[kind] += self._is_counting
+            when = f" ({step.moment.value})" if step.moment.value and scene.episode.steps else ""
+            self._say(f"{self._counts.total():4}  {kind.name}{where}{when}")
+            if kind.ends and kind.sort is not Sort.CHANGE:
+                scene.ended[aim.host] = max(kind.ends, scene.ended.get(aim.host, Ends.NOTHING))
+        kind.strike(scene, aim)
+        if kind.cuts is not None:
+            scene.cuts.append((began, time.monotonic() + kind.cuts))
+
+    def _settle(self, scene, witness):
+        """Return the status once all is whole, clean and seen to serve, and when it was whole."""
+        status, whole_at = scene.conclude(), time.monotonic()
+        slots, anew = _slots(status), bool(scene.versions)
+        for host in self._rig.hosts:
+            try:
+                until(lambda host=host: not self._rig.stray_resources(host, status), "a clean host")
+            except TimeoutError as error:
+                found = self._rig.stray_resources(host, status)
+                raise TimeoutError(f"{error} {host.name} has {found}") from None
+        until(lambda: witness.has_seen_service(slots, whole_at, anew=anew), f"answers of {slots}")
+        for finding in status["findings"]:
+            if finding["cause"] == "host-set-aside":
+                self._rig.hosts[0].run("trtctl", "resume", finding["where"])
+        return status, whole_at
+
+    def _judge(self, scene, status, whole_at, witness):
+        rig, episode, (observations, requests) = self._rig, scene.episode, witness.take()
+        loads, self._loads = rig.slow.loads() - self._loads, rig.slow.loads()
+        failed = sum(bool(each.error) for each in requests)
+        self._say(
+            f"      whole after {time.monotonic() - self._episode_began:.1f} s, {loads} loads of "
+            f"{scene.loads} allowed, {failed} failed requests: {_placements(status)}"
+        )
+        which = "with a fault" if any(k.interrupts for k in episode.kinds) else "without"
+        self._totals.update({("requests", which): len(requests), ("failed", which): failed})
+        self._totals.update(loads=loads, allowed=scene.loads, episodes=1)
+
+        first, last = version_of(scene.before), version_of(status)
+        expected = scene.expected_version or (last if last in scene.versions else first)
+        meanwhile = {rig.answers[each] for each in (first, *scene.versions)}
+        away = kinds.DAEMON_AWAY * any(kind.ends is Ends.DAEMON for kind in episode.kinds)
+        cuts = [(start, end + away) for start, end in scene.cuts]
+        may_be_down = any(kind.interrupts for kind in episode.kinds)
+        self._complain(
+            [
+                *judge.of_answers(requests, meanwhile, rig.answers[expected], whole_at),
+                *judge.of_failures(requests, observations, cuts, may_be_down=may_be_down),
+                *judge.of_loads(loads, scene.loads),
+            ]
+        )
+        bound = max(kind.bound for kind in episode.kinds) + away * episode.has_fault
+        spell = judge.longest_false_ready(observations).seconds
+        self._longest[bound] = max(self._longest[bound], spell)
+        late = judge.of_readiness(
+            observations, false_ready=bound, false_unready=FALSE_UNREADY + away
+        )
+        self._complain(late, to=self.late)
+
+    def _start_over(self, scene, witness):
         """Bring service back after a failed episode. Should this fail too, the phase ends."""
         self._say("      starting over")
-        for undo in (*reversed(scene.repairs), self._restart_daemons, *scene.chores):
-            with contextlib.suppress(Exception):
-                undo()
-        return self._rig.one_gang()
-
-    def _restart_daemons(self):
-        rig = self._rig
-        rig.systemctl("stop")
-        rig.link_to(GOOD[0])
+        rig, self._is_warm = self._rig, False
         for host in rig.hosts:
-            host.run("systemctl", "start", "--no-block", rig.unit)
-        rig.wait_for_members()
-        rig.hosts[0].run("trtctl", "quarantine", "clear", "--all")
+            host.attempt("trtctl", "resume", host.name)
+            host.attempt("chmod", "-R", "u+w", "/var/lib/trtd")
+        for switch in rig.switch("").iterdir():
+            switch.unlink()
+        rig.systemctl("stop")
+        rig.link_to(rig.new_version(unlike=None))
+        rig.set_replicas(REPLICAS)
+        rig.share_key()
+        rig.start_members()
+        scene = self._scene(None, Episode())
+        scene.chores.append(lambda: rig.hosts[0].run("trtctl", "quarantine", "clear", "--all"))
+        scene.conclude()
+        return self._begin(witness)
 
-    def _sample(self, status, *, is_warm):
-        samples = usage.sample(self._rig, status, is_warm=is_warm)
+    def _lasting_processes(self, status):
+        rig, fields = self._rig, {Ends.DAEMON: "pid", Ends.SUPERVISOR: "supervisor_pid"}
+        return {
+            (host, which): rig.process(host, member_of(status, host)[field])
+            for host in rig.hosts
+            for which, field in fields.items()
+        }
+
+    def _sample(self, status):
+        samples = usage.sample(self._rig, status, self._heads, is_warm=self._is_warm)
+        self._samples += samples
         with (self._evidence / "samples.jsonl").open("a") as record:
-            record.writelines(f"{json.dumps([self._struck, *each])}\n" for each in samples)
+            record.writelines(f"{json.dumps([self._counts.total(), *each])}\n" for each in samples)
         self._complain(judge.of_limits(samples))
-        return samples
 
-    def _judge_readiness(self, observations, bound):
-        for complaint in judge.of_readiness(
-            observations, false_ready=bound, false_unready=FALSE_UNREADY
+    def _report_events(self):
+        counts, totals = self._counts, self._totals
+        self._say(f"{counts.total()} events in {totals['episodes']} episodes that came through:")
+        for sort in Sort:
+            own = {kind.name: counts[kind] for kind in kinds.KINDS if kind.sort is sort}
+            listed = ", ".join(f"{name} {count}" for name, count in own.items())
+            self._say(f"  {sum(own.values())} {sort.value}: {listed}")
+        self._say(f"{totals['loads']} loads, where the events allowed {totals['allowed']}.")
+        for which, words in (
+            ("without", "with no fault that costs a load, and no stop of all"),
+            ("with a fault", "with one of those"),
         ):
-            self.late.append(f"By fault {self._struck}: {complaint}")
-            self._say(f"LATE: {complaint}")
-        return judge.longest_false_ready(observations).seconds
+            failed, requests = totals["failed", which], totals["requests", which]
+            self._say(f"{failed} of {requests} requests failed in the episodes {words}.")
+        for bound, spell in sorted(self._longest.items()):
+            self._say(f"Longest 200 with no token: {spell:.2f} s, where the bound is {bound:g} s.")
 
-    def _report_usage(self, samples, status, how):
-        daemons = self._rig.daemons(status)
-        percents = usage.idle_percent(list(daemons.values()), self._idle_seconds)
-        self._say(f"The daemons, {how}, and idle but for HAProxy's checks:")
-        for (host, daemon), percent in zip(daemons.items(), percents, strict=True):
-            own = [each.amounts for each in samples if each.daemon == daemon.pid]
-            memory = [each["bytes of memory"] / 1e6 for each in own]
-            self._say(
-                f"  {host.name}, {roles(status)[host.name]}: {percent:.2f}% of a core; "
-                f"{memory[0]:.1f} MB at first, {memory[len(memory) // 2]:.1f} halfway and "
-                f"{memory[-1]:.1f} at last, in {len(own)} samples; "
-                f"{own[-1]['descriptors']} descriptors; {own[-1]['bytes on disk'] / 1e6:.1f} MB "
-                f"on disk, with {own[-1]['empty folders']} folders of Triton's"
-            )
+    def _report_usage(self, status, how):
+        lasting = self._lasting_processes(status)
+        daemons = [lasting[host, Ends.DAEMON] for host in self._rig.hosts]
+        percents = ", ".join(f"{p:.1f}" for p in usage.idle_percent(daemons, self._idle_seconds))
+        self._say(f"The daemons, {how}, and idle but for HAProxy: {percents}% of a core.")
+        for what in judge.LASTING:
+            lives = collections.defaultdict(list)
+            for each in (each for each in self._samples if each.what == what and each.is_warm):
+                lives[each.host, each.life].append(each.amounts[RESIDENT] / 1e6)
+            for (host, _), sizes in sorted(lives.items(), key=lambda each: -len(each[1]))[:3]:
+                self._say(
+                    f"  A {what} of {host}: {sizes[0]:.1f} MB at first, "
+                    f"{sizes[len(sizes) // 2]:.1f} halfway and {sizes[-1]:.1f} at last, "
+                    f"in {len(sizes)} samples"
+                )
 
     @contextlib.contextmanager
     def _going_on(self):
@@ -225,31 +307,41 @@ class Soak:
         except Exception as error:  # noqa: BLE001 (it is reported, and fails the run)
             self._complain([f"{type(error).__name__}: {error}"], traceback.format_exc())
 
-    def _complain(self, complaints, details=""):
+    def _complain(self, complaints, details="", *, to=None):
         if not complaints:
             return
-        path = self._evidence / f"failure-{len(self.complaints) + 1}.txt"
-        parts = [*complaints, details]
+        path = self._evidence / f"failure-{len(self.complaints) + len(self.late) + 1}.txt"
+        since = f"--since=-{time.monotonic() - self._episode_began + 5:.0f}s"
+        journals = (host.journal(since, "--unit=trtd*") for host in self._rig.hosts)
+        parts = [*complaints, details, "#### The journals"]
+        parts += sorted("".join(journals).splitlines(), key=lambda line: line[:22])
         for host in self._rig.hosts:
-            parts += [f"#### {host.name}", json.dumps(self._rig.status(host)), host.evidence()]
+            with contextlib.suppress(OSError):  # a log may go meanwhile
+                parts += [f"#### {host.name}", json.dumps(self._rig.status(host)), host.evidence()]
         path.write_text("\n".join(parts))
         for complaint in complaints:
-            self.complaints.append(f"By fault {self._struck}: {complaint}")
-            self._say(f"FAILED: {complaint} See {path}.")
+            text = f"{complaint[:600]} See {path}."
+            (self.complaints if to is None else to).append(
+                f"By event {self._counts.total()}: {text}"
+            )
+            self._say(f"FAILED: {text}")
 
     def _say(self, text):
-        line = f"{time.monotonic() - self._started:6.1f}  {text}"
+        now = time.time()
+        clock = f"{time.strftime('%T', time.localtime(now))}.{int(now % 1 * 10)}"
+        line = f"{clock} {time.monotonic() - self._started:6.1f}  {text}"
         print(line, flush=True)  # noqa: T201
         with (self._evidence / "soak.txt").open("a") as record:
-            record.write(f"{time.strftime('%T')} {time.monotonic():.2f} {line}\n")
+            record.write(f"{time.monotonic():.2f} {line}\n")
 
 
-@contextlib.contextmanager
-def _until_answered(clients):
-    """Wait for two more answers to each client: the first may have been asked for earlier."""
-    enough = {client: len(client.answers()) + 2 for client in clients}
-    yield
-    waiting.until(
-        lambda: all(len(client.answers()) >= count for client, count in enough.items()),
-        "the clients of HAProxy to get answers",
+def _slots(status):
+    return {slot_name(each["head"], each["slot"]) for each in status["replicas"]}
+
+
+def _placements(status):
+    copies = (
+        f"{each['replica']} in generation {each['generation']} on {'+'.join(each['hosts'])}"
+        for each in status["replicas"]
     )
+    return f"{', '.join(copies)}, led by {status['leader']}"

@@ -1,11 +1,13 @@
 """Each of the soak's checks passes what is sound, and fails what is not."""
 
 import itertools
+import subprocess
 
 import pytest
 
 from tests.soak import judge
-from tests.soak.judge import MEBIBYTE, MEMORY, Observation, Sample
+from tests.soak.judge import MEBIBYTE, MEMORY, RESIDENT, Observation, Request, Sample
+from tests.soak.series import Ends
 
 
 def seen(looks, asks, host="node1"):
@@ -60,19 +62,13 @@ def test_a_spell_is_a_failure_only_beyond_its_bound():
     assert "503 while tokens came for 4.00 s" in false_unready
 
 
-@pytest.mark.parametrize(("looks", "asks"), [("", ""), ("mmm", "ttt"), ("uuu", "nnn"), ("rrr", "")])
-def test_a_witness_that_never_saw_service_fails(looks, asks):
-    assert judge.of_witness(seen(looks, asks))
-    assert judge.of_witness(seen(f"{looks}r", f"{asks}t")) == []
-
-
 @pytest.mark.parametrize(
     ("head", "worker", "complaints"),
     [("rrr", "uuu", 0), ("rur", "uuu", 1), ("rrr", "uru", 1), ("mmm", "uuu", 1), ("", "", 1)],
 )
 def test_under_load_the_head_alone_is_ready_throughout(head, worker, complaints):
     observations = [*seen(head, ""), *seen(worker, "", "node2")]
-    assert len(judge.of_steady_readiness(observations, "node1")) == complaints
+    assert len(judge.of_steady_readiness(observations, {"node1"})) == complaints
 
 
 @pytest.mark.parametrize(
@@ -84,22 +80,76 @@ def test_under_load_the_head_alone_is_ready_throughout(head, worker, complaints)
         ({}, ["No right answer came."]),
     ],
 )
-def test_every_answer_must_be_right(counts, complaints):
-    assert judge.of_answers(counts, "right") == complaints
+def test_under_load_every_answer_must_be_right(counts, complaints):
+    assert judge.of_crowd(counts, "right") == complaints
 
 
-def test_only_a_daemon_that_was_struck_may_be_a_new_one():
-    before, after = {"node1": 10, "node2": 20}, {"node1": 10, "node2": 21}
-    assert judge.of_daemons(before, after, {"node2"}) == []
-    (complaint,) = judge.of_daemons(before, after, {"node1"})
-    assert "node2" in complaint
+@pytest.mark.parametrize(
+    ("answer", "began", "is_right"),
+    [("old", 1, True), ("new", 1, True), ("ne", 1, False), ("new", 6, True), ("old", 6, False)],
+)
+def test_an_answer_must_be_that_of_a_version_which_may_serve(answer, began, is_right):
+    requests = [Request("http", began, 7, answer), Request("grpc", began, 7, None, "reset")]
+    assert len(judge.of_answers(requests, {"old", "new"}, "new", whole_at=5)) == (not is_right)
 
 
-@pytest.mark.parametrize("change", [{"generation": 4}, {"ranks": [{"pid": 8}]}])
-def test_a_needless_relaunch_is_seen(change):
-    status = {"generation": 3, "ranks": [{"pid": 7}], "summary": ""}
-    assert judge.of_relaunch(status, status | {"summary": "Serving."}) == []
-    assert judge.of_relaunch(status, status | change)
+@pytest.mark.parametrize(
+    ("looks", "cuts", "may_be_down", "is_explained"),
+    [
+        pytest.param("rrrrrrrrrr", [], False, False, id="in-a-planned-change"),
+        pytest.param("rrrruuuurr", [], False, False, id="which-left-no-replica"),
+        pytest.param("rrrrrrrrrr", [(6, 6)], True, True, id="in-flight-at-a-fault"),
+        pytest.param("rrrrrrrrrr", [(4, 4)], True, True, id="before-haproxy-has-noticed"),
+        pytest.param("rrrrrrrrrr", [(1, 3)], True, False, id="long-after-a-fault"),
+        pytest.param("rrrrrrrrrr", [(8, 9)], True, False, id="before-a-fault"),
+        pytest.param("rrrruuuurr", [(1, 3)], True, True, id="while-faults-left-no-replica"),
+        pytest.param("uurrrrrruu", [(1, 3)], True, False, id="between-two-outages"),
+    ],
+)
+def test_a_request_may_fail_only_for_a_fault(looks, cuts, may_be_down, is_explained):
+    requests = [Request("http", 5, 7, None, "reset"), Request("grpc", 5, 7, "right")]
+    observations = [*seen(looks, "tttttttttt"), *seen("uuuuuuuuuu", "", "node2")]
+    complaints = judge.of_failures(requests, observations, cuts, may_be_down=may_be_down)
+    assert [each[:17] for each in complaints] == ([] if is_explained else ["1 requests failed"])
+
+
+def test_a_load_that_nothing_called_for_is_seen():
+    assert judge.of_loads(0, 0) == judge.of_loads(2, 2) == []
+    assert judge.of_loads(1, 0) == ["The model began 1 loads, and the events called for 0 at most."]
+
+
+def test_a_count_of_loads_that_does_not_count_is_seen():
+    assert [len(judge.of_first_loads(begun, 2)) for begun in (0, 2, 3)] == [1, 0, 1]
+
+
+@pytest.mark.parametrize(
+    ("ended", "named"),
+    [
+        ({"node1": Ends.SUPERVISOR}, []),
+        ({"node1": Ends.DAEMON}, ["supervisor"]),
+        ({"node2": Ends.SUPERVISOR}, ["daemon", "supervisor"]),
+    ],
+)
+def test_only_a_process_that_was_struck_may_be_a_new_one(ended, named):
+    before = {("node1", Ends.DAEMON): 1, ("node1", Ends.SUPERVISOR): 2, ("node3", Ends.DAEMON): 3}
+    after = before | {("node1", Ends.DAEMON): 4, ("node1", Ends.SUPERVISOR): 5}
+    assert [each.split()[1] for each in judge.of_lasting(before, after, ended)] == named
+
+
+@pytest.mark.parametrize(
+    ("code", "stdout", "stderr", "is_right"),
+    [
+        (0, '{"result": "switched"}', "Loading.", True),
+        (1, '{"result": "switched"}', "", False),
+        (0, '{"result": "unchanged"}', "", False),
+        (0, "Switched.", "", False),
+        (0, '{"result": "switched"}', "Traceback (most recent call last):", False),
+    ],
+)
+def test_a_command_must_end_as_the_manual_says(code, stdout, stderr, is_right):
+    done = subprocess.CompletedProcess((), code, stdout, stderr)
+    complaints = judge.of_command(("reload", "--json"), done, exits=(0,), result="switched")
+    assert len(complaints) == (not is_right)
 
 
 def test_a_traceback_of_the_daemons_is_seen():
@@ -114,13 +164,19 @@ def test_an_empty_journal_shows_nothing_and_so_fails():
 MB = 1_000_000
 
 
-def sample(amounts, role="head", daemon=1, *, host="node1", is_warm=True):
-    nothing = dict.fromkeys([*judge.ALLOWANCES, *judge.LIMITS], 0)
-    return Sample(host, role, daemon, is_warm, nothing | amounts)
+def sample(amounts, role="head", life=1, *, host="node1", what="daemon", is_warm=True):
+    return Sample(host, what, role, str(life), is_warm, amounts)
 
 
 @pytest.mark.parametrize(
-    ("name", "limit"), [("generations of logs", 10), ("incidents", 100), (MEMORY, 100 * MB)]
+    ("name", "limit"),
+    [
+        ("generations of logs", 10),
+        ("incidents", 100),
+        ("bytes of the daemon's log", 2 * MEBIBYTE + (128 << 10)),
+        ("files of last lines", 64),
+        (RESIDENT, 100 * MB),
+    ],
 )
 def test_no_sample_may_exceed_a_limit(name, limit):
     assert judge.of_limits([sample({name: limit})]) == []
@@ -163,7 +219,10 @@ def memory(steps=None, *, each_fault=0, samples=70, warm_from=0):
     """Samples that start at 60 MB. `steps` has the bytes that stay, by the fault that adds them."""
     rises = (each_fault + (steps or {}).get(fault, 0) for fault in range(1, samples))
     values = enumerate(itertools.accumulate(rises, initial=60 * MB))
-    return [sample({MEMORY: value}, is_warm=fault >= warm_from) for fault, value in values]
+    return [
+        sample({MEMORY: value, RESIDENT: value}, is_warm=fault >= warm_from)
+        for fault, value in values
+    ]
 
 
 FIRST_USES = {5: 8_400_000, 8: 3_900_000, 9: 1_300_000}
@@ -203,10 +262,11 @@ def test_a_leak_of_memory_is_seen(samples, is_over_the_ceiling):
 
 def test_a_series_that_is_too_short_fails():
     samples = memory(each_fault=100 * MB, samples=8)
-    assert f"no series of {MEMORY} has the 9 samples" in judge.of_growth(samples)[0]
+    assert f"no series of the daemon's {MEMORY} has the 9 samples" in judge.of_growth(samples)[0]
     assert judge.of_limits(samples)
     assert judge.of_growth(memory(samples=8))
     assert judge.of_growth(memory(samples=9)) == []
+    assert judge.of_growth(memory(samples=8), needs_long_series=False) == []
 
 
 def test_a_run_with_no_samples_fails():
@@ -216,13 +276,13 @@ def test_a_run_with_no_samples_fails():
 @pytest.mark.parametrize(
     "others",
     [
-        [sample({}, host="node2", is_warm=n >= 62) for n in range(70)],
-        [sample({}, host="node2", daemon=n // 8) for n in range(70)],
+        [sample({MEMORY: 0}, host="node2", is_warm=n >= 62) for n in range(70)],
+        [sample({MEMORY: 0}, host="node2", life=n // 8) for n in range(70)],
     ],
     ids=["warm-too-late", "restarted-too-often"],
 )
 def test_each_host_needs_a_long_series_of_one_warm_daemon(others):
-    assert f"On node2, no series of {MEMORY}" in judge.of_growth([*memory(), *others])[0]
+    assert "On node2, no series" in judge.of_growth([*memory(), *others])[0]
 
 
 def test_roles_and_daemons_are_judged_apart():
@@ -231,6 +291,19 @@ def test_roles_and_daemons_are_judged_apart():
     assert judge.of_growth(samples) == []
 
 
-def test_a_new_daemon_does_not_hide_files_that_pile_up():
-    complaints = judge.of_growth([sample({"other files": n}, daemon=n) for n in range(9)])
-    assert any("the other files grew" in each for each in complaints)
+@pytest.mark.parametrize("what", judge.LASTING)
+@pytest.mark.parametrize(("name", "each_time"), [("descriptors", 1), (MEMORY, MB)])
+def test_a_leak_is_seen_in_each_of_the_lasting_processes(what, name, each_time):
+    samples = [
+        sample({name: n * each_time * (each == what)}, what=each)
+        for n in range(12)
+        for each in judge.LASTING
+    ]
+    (complaint,) = judge.of_growth(samples, needs_long_series=False)
+    assert f"the {name} grew in the {what}" in complaint
+
+
+def test_one_keeper_on_any_host_must_have_lived_long_enough():
+    brief = [sample({MEMORY: 0}, what="keeper", host="node2", life=n // 8) for n in range(70)]
+    assert "no series of the keeper's" in judge.of_growth(brief)[0]
+    assert judge.of_growth([*brief, *[sample({MEMORY: 0}, what="keeper")] * 9]) == []

@@ -1,45 +1,74 @@
+import collections
+import functools
+import itertools
+
 import pytest
 
-from tests.soak import series
+from tests.soak import judge, series
 from tests.soak.kinds import KINDS
-from tests.soak.series import Moment
+from tests.soak.series import Ends, Moment, Sort
+from trtd._cli import trtctl
 
 
-def steps(seed, count=200):
-    return [step for episode in series.draw(KINDS, seed, count) for step in episode.steps]
+@functools.cache
+def full(seed):
+    return series.draw(KINDS, seed, series.FULL)
+
+
+def counts(episodes):
+    return collections.Counter(kind for episode in episodes for kind in episode.kinds)
 
 
 def test_the_seed_alone_decides():
     assert series.draw(KINDS, 1, 50) == series.draw(KINDS, 1, 50) != series.draw(KINDS, 2, 50)
 
 
-def test_there_are_just_as_many_faults_as_were_asked_for():
-    assert [len(steps(count, count)) for count in range(40)] == list(range(40))
+def test_there_are_just_as_many_events_as_were_asked_for():
+    sizes = [*range(8), 50, 100]
+    assert [counts(series.draw(KINDS, size, size)).total() for size in sizes] == sizes
 
 
-@pytest.mark.parametrize("seed", range(5))
-def test_a_full_series_has_every_kind_and_every_overlap(seed):
-    assert {step.kind for step in steps(seed)} == set(KINDS)
-    assert {step.moment for step in steps(seed)} == set(Moment)
-    assert {step.role for step in steps(seed)} == {"head", "worker", "spare"}
+def test_every_command_of_trtctl_is_among_the_events():
+    assert {name for kind in KINDS for name in kind.commands} == set(trtctl.main.commands)
 
 
-def test_the_daemons_live_through_the_second_half():
-    for seed in range(20):
-        assert not any(step.kind.ends_daemon for step in steps(seed)[101:])
+def test_a_hundred_events_have_every_kind():
+    assert set(counts(series.draw(KINDS, 0, 100))) == set(KINDS)
 
 
-@pytest.mark.parametrize("seed", range(5))
-def test_the_split_comes_right_after_the_last_end_of_a_daemon(seed):
-    episodes = series.draw(KINDS, seed, 200)
-    early, later = series.split(episodes)
-    assert early + later == episodes
-    assert any(step.kind.ends_daemon for step in early[-1].steps)
-    assert not any(step.kind.ends_daemon for episode in later for step in episode.steps)
+@pytest.mark.parametrize("seed", range(2))
+def test_a_full_series_has_each_costly_kind_ten_times_and_every_overlap(seed):
+    drawn = counts(full(seed))
+    assert (drawn.total(), set(drawn)) == (1000, set(KINDS))
+    assert min(times for kind, times in drawn.items() if not kind.is_cheap) >= 10
+    steps = [step for each in full(seed) for step in (*each.steps, *each.cheap_steps)]
+    assert {step.moment for step in steps} == set(Moment)
+    assert {step.role for step in steps} == set(series.ANY)
+    sorts = {tuple(step.kind.sort for step in each.steps[:2]) for each in full(seed)}
+    assert {(Sort.FAULT, Sort.CHANGE), (Sort.CHANGE, Sort.FAULT), (Sort.FAULT,) * 2} <= sorts
 
 
-def test_a_second_fault_never_aims_at_a_host_that_the_first_has_taken():
-    for seed in range(20):
-        pairs = (each.steps for each in series.draw(KINDS, seed, 200) if len(each.steps) == 2)
-        for first, second in pairs:
-            assert second.role != (first.role if second.moment is Moment.TOGETHER else "spare")
+@pytest.mark.parametrize("seed", range(2))
+def test_each_planned_change_also_comes_with_no_fault_that_could_excuse_a_failed_request(seed):
+    alone = counts(each for each in full(seed) if not each.has_fault)
+    assert min(alone[kind] for kind in KINDS if kind.sort is Sort.CHANGE) >= 5
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_supervisors_daemons_and_keepers_live_long_enough_to_show_growth(seed):
+    def last_without(ends):
+        backwards = reversed(full(seed))
+        return list(itertools.takewhile(lambda e: all(k.ends < ends for k in e.kinds), backwards))
+
+    late = [each for each in full(seed) if each.is_late]
+    assert 5 * judge.SHORTEST_SERIES <= len(late) <= len(last_without(Ends.DAEMON))
+    assert sum(kind.ends for kind in counts(last_without(Ends.SUPERVISOR)).elements()) >= 50
+    calm = [list(run) for costly, run in itertools.groupby(full(seed), lambda e: bool(e.steps))]
+    calm = [run for run in calm if not run[0].steps and len(run) >= judge.SHORTEST_SERIES]
+    assert any(kind.ends for run in calm for kind in counts(run))
+
+
+def test_what_undoes_a_change_comes_right_after_it():
+    for earlier, episode in itertools.pairwise(full(0)):
+        for kind in (kind for kind in episode.kinds if kind.after):
+            assert [step.kind.name for step in earlier.steps] == [kind.after]
