@@ -69,7 +69,9 @@ def _best(
         is_uneven = blocks[-1].ranks != blocks[0].ranks
         return is_uneven, len(blocks), [position[block.host] for block in blocks]
 
-    layouts = (_fill(shape.world_size, size, offers, constraints.head) for size in reversed(sizes))
+    largest = max((offer.ranks for offer in offers.values()), default=0)
+    possible = (size for size in reversed(sizes) if size <= largest)  # each takes a pass over all
+    layouts = (_fill(shape.world_size, size, offers, constraints.head) for size in possible)
     return min(filter(None, layouts), key=preference, default=None)
 
 
