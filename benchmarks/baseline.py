@@ -9,23 +9,25 @@ import msgspec
 from benchmarks import outside
 from tests.hosts.deployment import Deployment
 from tests.hosts.host import Host
+from trtd._launchers.mpirun.command import HWLOC_DEFAULTS
 
 _UNIT_NAME = "mpirun.service"
 _NETWORK = "198.18.0.0/24"
 # Every fair advantage: no pause before a restart, no wait for a graceful end, trtd's own choice
-# of MPI's transports, and an sshd that neither looks up names nor opens a login session.
+# of MPI's transports and hwloc's settings, and an sshd with no name look-up or login session.
 _UNIT = """
 [Unit]
 StartLimitIntervalSec=0
 
 [Service]
 ExecStart={command}
-Environment=HOME=/root
+Environment=HOME=/root {hwloc}
 Restart=always
 RestartSec=0
 KillSignal=SIGKILL
 """
-_SSHD = "UseDNS no\nUsePAM no\nKexAlgorithms curve25519-sha256\n"
+_HWLOC = " ".join(map("=".join, HWLOC_DEFAULTS.items()))  # for mpirun, and by sshd for its daemons
+_SSHD = f"UseDNS no\nUsePAM no\nKexAlgorithms curve25519-sha256\nSetEnv {_HWLOC}\n"
 _MPI = {
     "pml": "ob1",
     "btl": "self,vader,tcp",
@@ -88,7 +90,7 @@ class Mpirun:
 
     def _write_unit(self) -> None:
         command = _command(self._spec, [host.name for host in self.hosts])
-        text = _UNIT.format(command=shlex.join(command).replace("%", "%%"))
+        text = _UNIT.format(command=shlex.join(command).replace("%", "%%"), hwloc=_HWLOC)
         self.head.write(f"/etc/systemd/system/{_UNIT_NAME}", text)
         self.head.run("systemctl", "daemon-reload")
 
@@ -113,6 +115,7 @@ def _command(spec: dict, hosts: list[str]) -> list[str]:
     for rank, host in enumerate(hosts):
         words += ["-n", "1", "-H", host]
         words += ["env", *map("=".join, spec["env"].items())]  # mpirun would reorder a PATH of -x
+        words.append("OMPI_MCA_orte_externally_bound=1")
         words += [spec["tritonserver"], f"--model-repository={spec['model_repository']}"]
         words += ["--disable-auto-complete-config", *spec["server_args"]]
         words.append(f"--backend-config=python,shm-region-prefix-name=prefix{rank}_")

@@ -204,7 +204,7 @@ def measure_killed_rank(hosts: Rig, rounds: int) -> list[Row]:
 
         for turn in outside.alternating([turn_of_trtd, turn_of_mpirun], rounds):
             turn()
-    title = f"A killed rank to the next answer, with two replicas and a load of {_LONG_LOAD} s, s"
+    title = f"With two replicas and a load of {_LONG_LOAD} s: a killed rank to the next answer, s"
     return [compared(title, ours, theirs, "Under 0.1 x the load", below=0.1 * _LONG_LOAD)]
 
 
