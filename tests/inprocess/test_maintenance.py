@@ -140,3 +140,9 @@ def test_the_next_command_agrees_with_a_drain_or_a_resume(deploy):
     for command, is_drained in (("drain", True), ("resume", False)):
         deployment.trtctl(command, B)
         assert ("host-drained" in deployment.trtctl("check", deployment.spec)) == is_drained
+
+
+def test_a_check_that_passes_names_a_host_that_cannot_take_ranks(deploy):
+    deployment = deploy(ranks=1, spares=1, tables=f'[host."{B}"]\ninterface = "absent0"\n')
+    deployment.start().serving()
+    assert deployment.trtctl("check", deployment.spec).endswith(f". {B} cannot take ranks.\n")

@@ -11,7 +11,7 @@ from trtd._api.polling import Deadline, Warn, pause
 from trtd._causes import Cause
 from trtd._daemon import protocol
 from trtd._findings import Finding, TrtdError, refusal
-from trtd._words import count
+from trtd._words import count, sentences
 
 _CLAIM_SECONDS = 30.0  # from the end of the old ranks until the new ones have their GPUs
 _HANDOVER_SECONDS = 5.0  # in which one head takes over from another
@@ -122,7 +122,7 @@ def _require_spare(
             raise
         first, *others = error.findings
         done = f"{_names(moved)} has moved off it already." if moved else "Nothing has changed."
-        message = f"{member.deployment}: {first.message} {done}"
+        message = sentences(f"{member.deployment}: {first.message}", done)
         raise TrtdError(msgspec.structs.replace(first, message=message), *others) from None
 
 

@@ -17,6 +17,7 @@ from trtd._core.reload.messages import Decision
 from trtd._core.targets import Target
 from trtd._daemon import protocol
 from trtd._findings import Finding, TrtdError, by_importance, refusal
+from trtd._words import sentences
 
 T = TypeVar("T")
 _SILENCE_TIMEOUT = 15.0  # with daemons that do not answer
@@ -115,7 +116,7 @@ class ReloadFollower:
         """Show the downloads' progress by dry runs, until they end. Return False at the timeout."""
         try:
             while downloads := decided.downloads:
-                self._say(" ".join(map(str, downloads)))
+                self._say(sentences(*downloads))
                 decided = self._decision(protocol.StartDryRun)
         except TrtdError:
             if self._deadline.has_passed:
