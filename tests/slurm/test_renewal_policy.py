@@ -147,7 +147,7 @@ def test_a_reload_replaces_a_successor_with_the_earlier_revision_while_there_is_
     assert (step, progress.failures, causes(progress)) == (Step.SUBMIT, 0, [])
 
     assert steps(job, (900, seen("serving")), (960, seen("serving")))[1] is Step.HAND_OVER
-    assert "not the revision that this job served, r2" in policy.farewell(job, 2, SERVING)
+    assert "not the revision that this job served, r2" in policy.handover_reason(job, 2, SERVING)
 
 
 @pytest.mark.parametrize(

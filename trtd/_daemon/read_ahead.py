@@ -47,7 +47,7 @@ class _Progress:
         return 100 * self.warm // self.total if self.total else 0
 
 
-class ReadAheader:
+class ReadAheadManager:
     """Follows the member's target, and reads its files ahead."""
 
     def __init__(self, shell: Shell, tasks: Tasks) -> None:

@@ -33,7 +33,7 @@ from trtd._daemon.handlers import RequestHandlers
 from trtd._daemon.http import HealthServer
 from trtd._daemon.log_file import LogFile
 from trtd._daemon.metrics import Metrics
-from trtd._daemon.read_ahead import ReadAheader
+from trtd._daemon.read_ahead import ReadAheadManager
 from trtd._daemon.shell import Shell
 from trtd._daemon.status_reporter import StatusReporter
 from trtd._daemon.stop import Stopper
@@ -202,7 +202,7 @@ class _Daemon:
             tasks.supervise(lambda: installation_watch.watch(Path(program), shell.warn))
         shell.observers += [
             metrics.observe,
-            ReadAheader(shell, tasks).observe,
+            ReadAheadManager(shell, tasks).observe,
             lambda: self._trim_heap(shell.view()),
         ]
         self._reporter.follow(shell)

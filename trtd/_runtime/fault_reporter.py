@@ -138,7 +138,7 @@ class FaultReporter:
         self._notes.expects_deaths = True
 
     def expect_worker_deaths(self) -> None:
-        """Report them as secondary. A server that stops kills its slow workers, and still sends."""
+        """Report workers' deaths as secondary. A stopping server kills slow ones, and sends on."""
         self._notes.expects_worker_deaths = True
 
     def report_probe_error(self, error: str) -> None:

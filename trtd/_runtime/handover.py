@@ -31,7 +31,7 @@ _END_DEADLINE = 2.0  # after which the survey tells of ranks that are still endi
 
 
 @dataclass(frozen=True, kw_only=True)
-class Kept:
+class RunningKeeper:
     """A running keeper with its snapshot, to which a Launch can attach."""
 
     context: LaunchContext
@@ -43,7 +43,7 @@ class Kept:
 
 async def find(
     spec: Spec, host: str, generation: Generation, run_folder: Path | None = None
-) -> Kept | events.Faulted:
+) -> RunningKeeper | events.Faulted:
     """Return the generation's keeper. If there is none to attach to, clean up and return why.
 
     Raises TrtdError, and changes nothing, if this release cannot read the keeper's snapshot.
@@ -95,7 +95,7 @@ def _connect(path: Path) -> KeeperConnection:
     return connection
 
 
-async def _look(path: Path) -> Kept | None:
+async def _look(path: Path) -> RunningKeeper | None:
     """Return the keeper that listens there, or None if its launch was never prepared."""
     with contextlib.ExitStack() as opened:
         opened.callback((connection := _connect(path)).close)
@@ -118,7 +118,7 @@ async def _look(path: Path) -> Kept | None:
             place = str(error).partition(" - at ")[2] or "its top level"
             raise _unreadable(path, f"it differs at {place}") from None
         opened.pop_all()
-    return Kept(
+    return RunningKeeper(
         context=context,
         log_folder=launched.log_folder,
         notes=notes,

@@ -142,7 +142,7 @@ class KeeperClient:
                 yield report
 
     async def exit_code(self) -> int | None:
-        """Return the keeper's, once it has ended. That of an inherited keeper may be lost."""
+        """Return the keeper's exit code once it has ended. An inherited keeper's may be lost."""
         if self._process:
             await self._process.exited.wait()
         return self._exit_code

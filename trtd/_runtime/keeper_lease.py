@@ -25,7 +25,7 @@ def length(host_timeout: float, *, has_supervisor: bool = True) -> float:
 
 
 def after(lease: Lease, seconds: float) -> Lease:
-    """Return it once time has passed. A pause of the whole host does not count."""
+    """Return the lease once time has passed. A pause of the whole host does not count."""
     seconds = min(seconds, _LONGEST_STEP)
     left, promised = lease.left - seconds, lease.promised - seconds
     return Lease(left, lease.worked, lease.unrenewed + seconds, promised)
@@ -36,7 +36,7 @@ def attached(lease: Lease) -> Lease:
 
 
 def renewed(lease: Lease, full: float) -> Lease:
-    """Return it after a sign of life from the attached daemon.
+    """Return the lease after a sign of life from the attached daemon.
 
     A new daemon only stops the clock. So the gaps between daemons that keep crashing add up.
     """

@@ -14,7 +14,7 @@ from trtd._core import actions, events
 from trtd._findings import TrtdError
 from trtd._runtime import faults, keeper_lease, keeper_reports, logs, manifest, rank_orders
 from trtd._runtime.fault_reporter import FaultReporter
-from trtd._runtime.handover import Kept
+from trtd._runtime.handover import RunningKeeper
 from trtd._runtime.keeper_client import KeeperClient
 from trtd._runtime.launch_context import LaunchContext
 from trtd._runtime.launcher_monitor import LauncherMonitor
@@ -56,7 +56,7 @@ class Launch:
         owner: Tasks,
         emit: Callable[[events.Event], None],
         on_logs_lost: Callable[[OSError | None], None],
-        kept: Kept | None = None,
+        kept: RunningKeeper | None = None,
     ) -> None:
         self.context = context
         self._generation = context.generation
@@ -161,7 +161,7 @@ class Launch:
         else:
             await self._watch()
 
-    def _attach(self, kept: Kept) -> None:
+    def _attach(self, kept: RunningKeeper) -> None:
         self._reporter.use_logs(kept.log_folder)
         if kept.notes.has_loaded:
             self._have_loaded.set_result(None)

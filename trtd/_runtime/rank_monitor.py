@@ -177,7 +177,7 @@ class RankMonitor:
             self._processes.popitem()[1].close()
 
     def _parts(self) -> list[_Part]:
-        """Return those that run. The pid of any other may have been given out again."""
+        """Return the processes that still run. Any other's pid may have been given out again."""
         parts = (part for family in self._families.values() for part in family.parts())
         return [part for part in parts if not part.process.has_exited()]
 

@@ -45,7 +45,7 @@ class Predecessor:
 
     @property
     def port_shift(self) -> int:
-        """This job's, which takes the block of ports that the predecessor does not have."""
+        """The shift of this job's ports, to the block that the predecessor does not have."""
         return PORT_SPAN - self.record.port_shift
 
     def has_passed_on(self) -> bool:

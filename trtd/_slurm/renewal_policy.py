@@ -159,7 +159,7 @@ def retried(progress: Progress) -> Progress:
     return replace(progress, failures=0, setbacks=0, has_given_up=False, not_before=0.0)
 
 
-def hindered(progress: Progress, obstacles: tuple[Finding, ...]) -> Progress:
+def blocked(progress: Progress, obstacles: tuple[Finding, ...]) -> Progress:
     """Return the progress while Slurm cannot be asked, or the job cannot be submitted again."""
     finding = Finding(
         cause=Cause.SUCCESSOR_NOT_SUBMITTED,
@@ -170,12 +170,12 @@ def hindered(progress: Progress, obstacles: tuple[Finding, ...]) -> Progress:
     return replace(progress, concerns=(finding,), steady=None)
 
 
-def unhindered(progress: Progress) -> Progress:
+def nothing_due(progress: Progress) -> Progress:
     """Return the progress of a job that has yet to serve, or has no time limit."""
     return replace(progress, concerns=(), due_at=None)
 
 
-def farewell(job: Job, number: int, successor: View) -> str:
+def handover_reason(job: Job, number: int, successor: View) -> str:
     """Return the reason with which a job ends as it hands over."""
     reason = f"Job {number} has taken over, with revision {successor.revision}."
     if successor.revision != job.revision:
@@ -235,7 +235,7 @@ def _first_error(view: View) -> tuple[Finding, ...]:
 
 
 def _set_back(progress: Progress, findings: tuple[Finding, ...], now: float) -> Progress:
-    """The first setback is followed by another submission at once."""
+    """Count a setback, and delay the next submission. After the first, there is no delay."""
     earlier = progress.setbacks
     delay = min(_RETRY_SECONDS * 2 ** min(earlier - 1, 16), _LONGEST_RETRY_SECONDS)
     not_before = now + delay if earlier else now

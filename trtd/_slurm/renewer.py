@@ -81,7 +81,7 @@ class Renewer:
         try:
             progress, ending = self._step(progress, view, queue_time)
         except TrtdError as error:
-            progress = renewal_policy.hindered(progress, error.findings)
+            progress = renewal_policy.blocked(progress, error.findings)
         if progress != before:
             self._folder.publish(chain.PROGRESS, progress, replace=True)
             _narrate(before, progress)
@@ -105,7 +105,7 @@ class Renewer:
         submitter.prepare(self._folder, self._spec, os.environ)
         job = self._job(view, queue_time)
         if job is None:
-            return renewal_policy.unhindered(progress), None
+            return renewal_policy.nothing_due(progress), None
         number = progress.successor
         successor = self._look_at(number) if number else None
         progress, step = renewal_policy.decide(progress, job, successor, time.time())
@@ -117,7 +117,7 @@ class Renewer:
             reason = f"Job {job.number} has changed its revision, and submits another successor."
             chain.conclude(folder, job_folder.ending(self._spec.name, "stopped", reason))
         if step is Step.HAND_OVER and number and successor:
-            reason = renewal_policy.farewell(job, number, successor.view)
+            reason = renewal_policy.handover_reason(job, number, successor.view)
             return progress, job_folder.ending(self._spec.name, "stopped", reason, passes_on=True)
         return progress, None
 

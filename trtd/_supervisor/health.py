@@ -53,7 +53,7 @@ class HealthPort:
         self._verdicts, self._valid_until = verdicts, until
 
     def doubt(self, after: float) -> None:
-        """Let the present verdicts last no longer than that."""
+        """Make the present verdicts expire at that time, at the latest."""
         self._valid_until = min(self._valid_until, after)
 
     def attend(self) -> None:

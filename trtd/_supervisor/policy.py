@@ -17,7 +17,7 @@ class Streak:
 
 
 def frozen_after(host_timeout: float | None) -> float:
-    """Return the silence that costs a daemon its life. Its successor is back before it is lost."""
+    """Return the silence after which a daemon is killed, in time to keep its host in the gang."""
     return START_SECONDS if host_timeout is None else min(max(0.3 * host_timeout, 2.0), 5.0)
 
 

@@ -32,7 +32,7 @@ class _Supervisor:
         self._loop, self._log, self._notifier = Loop(), log.Log(), Notifier()
         self._health = HealthPort(self._loop, self._pass_on)
         self._program = programs.started_by()
-        self._command = programs.installed(self._program)  # that of the last daemon to be well
+        self._command = programs.installed(self._program)  # of the last daemon that came up
         self._daemon: DaemonProcess | None = None
         self._candidate: DaemonProcess | None = None  # of an upgrade, until the daemon has left
         self._start_at = 0.0

@@ -24,7 +24,7 @@ def read(spec: Spec) -> ModelSnapshot:
 
 
 def read_as_served(spec: Spec, origin: str | None) -> ModelSnapshot | None:
-    """Read it to compare it with a revision from `origin`, as a status gives that. It blocks.
+    """Read the spec's revision, to compare it with the one at a status's `origin`. It blocks.
 
     A branch on the hub is taken to name the commit that serves, since the caller's own cache may be
     older or newer than the daemons'. None if there is no such commit.
@@ -40,7 +40,7 @@ def read_as_served(spec: Spec, origin: str | None) -> ModelSnapshot | None:
 
 
 def fetch(spec: Spec, *, for_reload: bool = False) -> ModelSnapshot:
-    """Read it for a daemon, which downloads a model that the host lacks. It blocks."""
+    """Read the revision for a daemon, which downloads a model that the host lacks. It blocks."""
     return server_for(spec).fetch_snapshot(spec, for_reload=for_reload)
 
 
@@ -78,7 +78,7 @@ def for_launch(spec: Spec, snapshot: ModelSnapshot, host: str) -> Spec:
 
 
 def _names_a_model(spec: Spec) -> bool:
-    """Whether it does for its server. Stored settings may have brought back another server."""
+    """Whether the spec names a model for its server, which stored settings may have changed."""
     return bool(spec.openai.model) == (spec.server != "triton")
 
 

@@ -27,12 +27,12 @@ from trtd._planning.names import Generation, short_hash
 from trtd._planning.planner import plan
 
 _STEPS_AT_ONCE = 8  # each may take a plan over all hosts, and the daemon must stay responsive
-_UNFIT_SECONDS = 60.0  # for which a host is avoided that could not launch a copy
+_UNFIT_SECONDS = 60.0  # for which to avoid a host that could not launch a copy
 _HAS_RANKS = ("loading", "serving", "stalled")
 
 
 def begin(expected: frozenset[str], last_view: Sequence[ReplicaView], now: float) -> Leading:
-    """Return a new leader's phase. By the last one's view, it knows a replica that went with it."""
+    """Return a new leader's phase. `last_view` tells of a replica lost with the last leader."""
     running = {
         each.replica: Running(Generation(each.generation, each.head, 0), each.revision)
         for each in last_view
@@ -330,7 +330,7 @@ def _is_busy(each: ObservedCopy, goal: Goal, idle_for: float, config: Config) ->
 
 
 def _obstacles(head: Head, phase: Leading, config: Config, now: float) -> tuple[Finding, ...]:
-    """Return why a trial does not get on."""
+    """Return what keeps a trial from making progress."""
     of_copies = (each.view.findings for each in phase.copies if each.view and each.is_broken)
     return (
         *filter(None, [rollout.held(phase.wait)]),

@@ -50,7 +50,7 @@ def gather(head: Head, phase: Gathering, config: Config, now: float, *, is_tick:
         if not silent.overdue:
             return head
         head = _with_lost_head(head, silent, layout, config, now)
-        waited = max(waited, config.timeouts.host - SILENCE)  # the spares have, with no head
+        waited = max(waited, config.timeouts.host - SILENCE)  # the spares have waited so long
     gathered = complete or waited >= config.timeouts.gather
     # Hand over before the back-off, or a successor with another clock would sit it out once more.
     if gathered and layout.head != config.host:

@@ -102,11 +102,12 @@ class Leading:
     ordered: Mapping[str, tuple[Copy, float]] = field(default_factory=dict)
     retired: Mapping[str, float] = field(default_factory=dict)
     stepped_at: float = float("-inf")  # when it last took a step
-    made: int = 0  # copies, for their ids
+    made: int = 0  # how many copies it has made, which goes into their ids
     running: Mapping[int, Running] = field(default_factory=dict)  # as each replica was last seen
     unfit: Mapping[str, float] = field(default_factory=dict)  # when a host last could not launch
-    busy_at: float = 0.0  # when a trial last got on
-    before_trial: frozenset[int] | None = None  # the replicas. None if it began to lead in a trial
+    busy_at: float = 0.0  # when a trial last made progress
+    # The replicas that there were before the trial. None if this leader took over during it.
+    before_trial: frozenset[int] | None = None
     had_room_for: str | None = None  # the last change for which a second copy was started
 
 

@@ -9,7 +9,8 @@ from trtd._core.config import Config
 from trtd._core.incidents import Fault, Incident, Weight
 from trtd._core.member.state import Member
 
-_CAUSES = (Weight.CRASH, Weight.KILLED, Weight.HARDWARE)  # that the others' giving up is not
+# No fault of these weights follows from the others giving up on this host.
+_CAUSES = (Weight.CRASH, Weight.KILLED, Weight.HARDWARE)
 
 
 def told(member: Member, config: Config, now: float) -> Member:

@@ -1,4 +1,4 @@
-"""Copies as members and their leader tell each other of them.
+"""What members and their leader tell each other about copies.
 
 A replica has a number that lasts. A copy is one set of hosts and GPUs that serves a replica with
 one launch config. Its hosts form a small deployment of their own, with a head that relaunches it
@@ -101,7 +101,7 @@ class ObservedCopy:
     is_lingering: bool = False
     silent: tuple[str, ...] = ()  # those of its hosts that do not answer
     lost: tuple[str, ...] = ()  # the same for `host_timeout`, with no token meanwhile
-    unfit: tuple[str, ...] = ()  # the hosts for which it cannot launch
+    unfit: tuple[str, ...] = ()  # the hosts that keep it from launching
     is_unplaced: bool = False  # a GPU of it is in quarantine, or has gone to another copy
     taken_gpus: tuple[tuple[str, Gpu], ...] = ()  # by something else, each with its host
     drained: tuple[str, ...] = ()

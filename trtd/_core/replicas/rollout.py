@@ -319,7 +319,7 @@ class _Rollout:
         )
 
     def _worth(self, each: ObservedCopy) -> tuple[bool, bool, Stage, int, str]:
-        """Return a key that is highest for the one of a replica's copies to keep."""
+        """Return a sort key. Of a replica's copies, the one with the highest is kept."""
         stage = min(each.stage, Stage.READY)
         return (
             not each.is_broken,
