@@ -68,7 +68,6 @@ def cluster_steps(*, with_extra):
 def other_steps():
     this = f"Python {pythons.THIS}"
     yield Step("downloads and the hosts' image", _module("tests.hosts.prepare"), IDLE)
-    yield Step(f"{this}: tests that compute", [*_QUICK_PYTEST, *COMPUTING], IDLE)
     yield Step(f"{this}: other quick tests", [*_QUICK_PYTEST, *_without(COMPUTING)], MODEST)
     yield Step("installing", [*_module("pytest"), "-q", "-m", "index and not cluster"], MODEST)
     for version in pythons.others():
@@ -76,6 +75,11 @@ def other_steps():
         pytest = [str(pythons.program(version)), "-m", "pytest", "-p", "tests.pythons", *_BRIEFLY]
         chosen = ["-m", f"{QUICK} and not triton", *_without(COMPUTING)]
         yield Step(f"Python {version}: quick tests", [*pytest, *chosen], MODEST)
+
+
+def computing_steps():
+    """A lane of their own, since the other quick tests take as long as the clusters do."""
+    return [Step(f"Python {pythons.THIS}: tests that compute", [*_QUICK_PYTEST, *COMPUTING], IDLE)]
 
 
 def quick_lanes():
@@ -197,5 +201,5 @@ if __name__ == "__main__":
     parser.add_argument("--all", action="store_true", help="run those of tests/extra.py too")
     options = parser.parse_args()
     clusters = cluster_steps(with_extra=options.all)
-    lanes = quick_lanes() if options.quick else [clusters, list(other_steps())]
+    lanes = quick_lanes() if options.quick else [clusters, list(other_steps()), computing_steps()]
     sys.exit(main(*lanes))
