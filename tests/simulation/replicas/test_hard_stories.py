@@ -162,6 +162,21 @@ def test_a_spare_takes_over_from_a_host_that_cannot_prepare_its_ranks():
     assert hosts_of(world.settle()) == [("h1", "h3")]
 
 
+@pytest.mark.parametrize("command", ["reload", "restart"])
+def test_a_change_uses_a_host_that_was_repaired_just_before(command):
+    world = serving(6, 2)
+    world.hosts["h2"].fails_prepares = True
+    world.ready[0].crash("h1", "rank-killed", Weight.KILLED)
+    world.until(lambda: world.loads, within=60)
+    world.settle()
+    world.hosts["h2"].fails_prepares = False
+    world.run(3)
+    world.watch()
+    world.reload("second") if command == "reload" else world.restart()
+    world.settle()
+    assert (len(world.loads), world.least_ready) == (2, 2)
+
+
 def test_a_drain_does_not_wait_for_a_load_that_has_lost_a_host():
     world = serving(6, 3)
     world.ready[-1].crash("h5", "rank-killed", Weight.KILLED)

@@ -12,7 +12,7 @@ import msgspec
 from trtd._core import incidents, targets
 from trtd._core.config import CLAIM_TIMEOUT, FEW_HOSTS, HEARTBEAT, SILENCE, Config
 from trtd._core.head import copy_reports, scheduling, state
-from trtd._core.head.state import Head, Leading
+from trtd._core.head.state import FailedLaunch, Head, Leading
 from trtd._core.incidents import Incident
 from trtd._core.messages import Outcome, Resignation
 from trtd._core.persistent_state import Running
@@ -181,8 +181,6 @@ def _observing(head: Head, phase: Leading, config: Config, now: float) -> Leadin
     for each in copies:
         if each.running and not each.is_retiring:
             running[each.copy.replica] = Running(each.running, each.copy.layout.revision)
-    unfit = {host: at for host, at in phase.unfit.items() if now - at < _UNFIT_SECONDS}
-    unfit |= {host: now for each in copies for host in each.unfit}
     generation = max(phase.generation, head.membership.highest_generation())
     return replace(
         phase,
@@ -190,9 +188,29 @@ def _observing(head: Head, phase: Leading, config: Config, now: float) -> Leadin
         ordered=ordered,
         retired=retired,
         running=running,
-        unfit=unfit,
+        unfit=_unfit(head, phase, copies, now),
         generation=generation,
     )
+
+
+def _unfit(
+    head: Head, phase: Leading, copies: Sequence[ObservedCopy], now: float
+) -> dict[str, FailedLaunch]:
+    """Return the hosts to avoid, since they could not launch a copy lately.
+
+    A new change has just checked every host, so it tries them again, which costs no load. It does
+    not try one that has failed in a planned change, or a repeated command would fail the same way.
+    """
+    change = rollout.change_id(head.membership.target, head.membership.restarted_after)
+    unfit = {
+        host: failed
+        for host, failed in phase.unfit.items()
+        if now - failed.at < _UNFIT_SECONDS and failed.change in (None, change)
+    }
+    for each in copies:
+        is_planned = each.copy.is_planned and not each.has_served
+        unfit |= dict.fromkeys(each.unfit, FailedLaunch(now, None if is_planned else change))
+    return unfit
 
 
 def _has_gathered(head: Head, phase: Leading, config: Config, now: float) -> bool:

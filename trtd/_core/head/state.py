@@ -85,6 +85,14 @@ class Stopping:
     gang: Gang
 
 
+@dataclass(frozen=True)
+class FailedLaunch:
+    """When a host last could not launch a copy, which has the leader avoid it for a while."""
+
+    at: float
+    change: str | None  # the latest at that time. None if the copy was itself a planned one
+
+
 @dataclass(frozen=True, kw_only=True)
 class Leading:
     """The head of a deployment with replicas. It tells the hosts which copies to run.
@@ -104,7 +112,7 @@ class Leading:
     stepped_at: float = float("-inf")  # when it last took a step
     made: int = 0  # how many copies it has made, which goes into their ids
     running: Mapping[int, Running] = field(default_factory=dict)  # as each replica was last seen
-    unfit: Mapping[str, float] = field(default_factory=dict)  # when a host last could not launch
+    unfit: Mapping[str, FailedLaunch] = field(default_factory=dict)  # by host
     busy_at: float = 0.0  # when a trial last made progress
     # The replicas that there were before the trial. None if this leader took over during it.
     before_trial: frozenset[int] | None = None

@@ -32,6 +32,11 @@ _ROOM_LOST = Finding(
 )
 
 
+def change_id(target: Target | None, restarted_after: int) -> str:
+    """Return an id that is new with each reload, rollback and restart."""
+    return f"{target.trial_id if target else ''}/{restarted_after}"
+
+
 @dataclass(frozen=True, kw_only=True)
 class Goal:
     """What should serve."""
@@ -45,8 +50,7 @@ class Goal:
 
     @property
     def change(self) -> str:
-        """An id that is new with each reload, rollback and restart."""
-        return f"{self.target.trial_id if self.target else ''}/{self.restarted_after}"
+        return change_id(self.target, self.restarted_after)
 
     @property
     def is_on_trial(self) -> bool:
