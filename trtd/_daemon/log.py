@@ -18,7 +18,7 @@ from trtd._core.view import View
 from trtd._findings import Finding
 from trtd._spec.schema import CopySettings
 from trtd._supervisor.log import SYSLOG_PRIORITIES, is_journal
-from trtd._words import one_line
+from trtd._words import one_line, sentences
 
 logger = structlog.get_logger()
 # Gets a copy of each line, as text with its time, whatever the log's own format is.
@@ -137,7 +137,7 @@ def _sentence(_: WrappedLogger, level: str, event: EventDict) -> str:
 
 
 def _text(level: str, event: EventDict, *, for_journal: bool) -> str:
-    text = " ".join(filter(None, [event["event"], event.get("remedy")]))
+    text = sentences(*filter(None, [event["event"], event.get("remedy")]))
     text = one_line(text + (f" [{event['cause']}]" if "cause" in event else ""))
     if for_journal:
         text = f"<{SYSLOG_PRIORITIES[level]}>{text}"

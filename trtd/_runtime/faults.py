@@ -16,6 +16,7 @@ from trtd._launchers.interface import Launcher
 from trtd._runtime.log_follower import FatalMatch
 from trtd._runtime.logs import rank_log
 from trtd._servers.interface import LLM_API
+from trtd._words import sentences
 
 _FROM_OUTSIDE = (-signal.SIGKILL, -signal.SIGTERM)
 _READ_LOG = "Read the end of its log with `trtctl incidents show`."
@@ -211,7 +212,7 @@ def _quote(line: str) -> str:
 
 
 def _continued(fault: LocalFault, text: str) -> LocalFault:
-    message = f"{fault.finding.message} {text}"
+    message = sentences(fault.finding.message, text)
     return replace(fault, finding=msgspec.structs.replace(fault.finding, message=message))
 
 
