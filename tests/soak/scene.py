@@ -115,10 +115,15 @@ class Scene:
         self._doomed.add(launch_of(copy))
         self.loads += 1
 
-    def take(self, host, *, ends_ranks=True):
-        """Note that the host is out, which calls for a load for each copy that it has."""
+    def take(self, host, *, ends_ranks=True, only_with=None):
+        """Note that the host is out, which calls for a load for each copy that it has.
+
+        With `only_with`, it is out only for the copies that it shares with that other host.
+        """
         self.out.add(host)
-        copies = self.copies_on(host)
+        copies = [
+            each for each in self.copies_on(host) if each in self.copies_on(only_with or host)
+        ]
         (self._doomed if ends_ranks else self._cut_off).update(map(launch_of, copies))
         self.loads += len(copies)
 
