@@ -200,10 +200,7 @@ class Participant:
         return steps
 
     def _step(self, line: str) -> RankStep:
-        step, secrets = (
-            msgspec.json.decode(line, type=RankStep),
-            self._context.launch_inputs.secrets,
-        )
+        step, secrets = msgspec.json.decode(line, type=RankStep), self._context.secrets
         lines = tuple(redact(each, secrets) if "WARN" in each else each for each in step.lines)
         return msgspec.structs.replace(step, lines=lines)
 
