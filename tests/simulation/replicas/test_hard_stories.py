@@ -237,3 +237,21 @@ def test_the_only_replica_runs_on_if_the_spare_is_lost_during_a_change_that_gave
         world.start("h2")
         world.run(90)
         world.watch()
+
+
+@pytest.mark.parametrize("first", ["h2", "h3", "h4", "h5", "h6"])
+def test_a_leader_that_was_cut_off_waits_for_all_links_to_heal(first):
+    world = serving(6, 2)
+    world.split(["h1"])
+    world.until(lambda: world.loads, within=60)
+    world.run(30)
+    before = list(world.ready)
+    assert len(before) == 2
+    world.watch()
+    world.heal()
+    late = [name for name in world.names if name not in ("h1", first)]
+    world.network.cut(["h1"], late, ranks_too=True)
+    world.network.cut(late, ["h1"], ranks_too=True)
+    world.run(3)
+    world.heal()
+    assert (world.settle(), world.loads, world.least_ready) == (before, [], 2)

@@ -64,7 +64,7 @@ def lead(head: Head, phase: Leading, config: Config, now: float, *, is_tick: boo
         return state.enter(head, state.Resigned(Resignation()), now)
     if not is_tick and len(config.hosts) > FEW_HOSTS:
         return head
-    phase = _observing(head, phase, config, now)
+    phase = _noting_links(head, _observing(head, phase, config, now), config, now)
     if own is None or not _has_gathered(head, phase, config, now):
         return replace(head, phase=replace(phase, orders={}))
     head, phase = _judge_trial(head, replace(phase, has_gathered=True), config, now)
@@ -213,10 +213,36 @@ def _unfit(
     return unfit
 
 
+def _noting_links(head: Head, phase: Leading, config: Config, now: float) -> Leading:
+    """Note when a leader that was cut off from most hosts hears one of them again."""
+    heard, answering = head.membership.heard, head.membership.answering(config, now)
+    has_healed = any(
+        host in answering and heard[host].incarnation == incarnation
+        for host, incarnation in phase.cut_off_from.items()
+    )
+    silent = (host for host in config.hosts if host in heard and host not in answering)
+    is_minority = _is_minority(head, config, now)
+    return replace(
+        phase,
+        cut_off_from={host: heard[host].incarnation for host in silent if is_minority},
+        healing_since=now if has_healed else phase.healing_since,
+    )
+
+
+def _is_minority(head: Head, config: Config, now: float) -> bool:
+    return 2 * len(head.membership.answering(config, now)) <= len(config.hosts)
+
+
 def _has_gathered(head: Head, phase: Leading, config: Config, now: float) -> bool:
-    """Whether the leader has heard enough to act, and has no rival."""
+    """Whether the leader has heard enough to act, and has no rival.
+
+    The links of a partition heal one by one. Until all have, it would take copies for lost.
+    """
     membership = head.membership
     if membership.rivals(config, now):
+        return False
+    is_healing = now - phase.healing_since < config.timeouts.host
+    if is_healing and len(membership.answering(config, now)) < len(config.hosts):
         return False
     if phase.has_gathered or now - head.since >= config.timeouts.gather:
         return True
@@ -333,8 +359,7 @@ def _is_cut_off(head: Head, phase: Leading, config: Config, now: float) -> bool:
 
     It then knows nothing of the trial, and its verdict would undo the rollout of the others.
     """
-    is_minority = 2 * len(head.membership.answering(config, now)) <= len(config.hosts)
-    return is_minority and all(each.silent for each in phase.copies)
+    return _is_minority(head, config, now) and all(each.silent for each in phase.copies)
 
 
 def _is_busy(each: ObservedCopy, goal: Goal, idle_for: float, config: Config) -> bool:

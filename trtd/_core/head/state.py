@@ -113,6 +113,9 @@ class Leading:
     made: int = 0  # how many copies it has made, which goes into their ids
     running: Mapping[int, Running] = field(default_factory=dict)  # as each replica was last seen
     unfit: Mapping[str, FailedLaunch] = field(default_factory=dict)  # by host
+    # While it hears at most half of the hosts, the others, each with its last incarnation.
+    cut_off_from: Mapping[str, int] = field(default_factory=dict)
+    healing_since: float = float("-inf")  # when one of those was last heard again
     busy_at: float = 0.0  # when a trial last made progress
     # The replicas that there were before the trial. None if this leader took over during it.
     before_trial: frozenset[int] | None = None
