@@ -306,6 +306,7 @@ def test_a_daemon_that_freezes_and_keeps_dying_is_left_out_and_a_requeue_starts_
     site.login.run("scontrol", "update", f"JobId={job.number}", "StartTime=now")
     again = job.serving()
     assert (again["generation"], again["spec"] != first["spec"]) == (1, True)
+    waiting.until(lambda: job.output().count("Endpoints: ") > 1, "the task to see it serve")
     job.json("stop")
     job.assert_ended("COMPLETED")
     assert job.output().count("Endpoints: ") == 2

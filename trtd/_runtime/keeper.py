@@ -35,14 +35,21 @@ def adopt_orphans() -> None:
     ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, *map(ctypes.c_ulong, (1, 0, 0, 0)))
 
 
-def end_children(session: int | None = None) -> None:
+def end_children(session: int | None = None, *, spared_session: int | None = None) -> None:
     """Kill this process's children, and then those that they leave behind, until none is left.
 
     Only children and the groups that they lead are signalled, since a child's pid cannot be reused
     until it is reaped. A group dies at once, so none of it logs errors about the others' deaths.
     """
-    pause = _POLL_SECONDS
-    while children := procfs.find(parent=os.getpid(), session=session):
+
+    def is_spared(pid: int) -> bool:
+        try:
+            return spared_session is not None and os.getsid(pid) == spared_session
+        except ProcessLookupError:  # whoever started it has reaped it
+            return True
+
+    pause, own = _POLL_SECONDS, os.getpid()
+    while children := [p for p in procfs.find(parent=own, session=session) if not is_spared(p)]:
         for pid in children:
             with contextlib.suppress(PermissionError, ProcessLookupError):
                 os.killpg(pid, signal.SIGKILL)

@@ -133,7 +133,8 @@ class MemberProcess:
 
     def _clean_up(self) -> None:
         """End the processes and remove the files that a killed supervisor has left."""
-        keeper.end_children()
+        # This task's own session has the Slurm commands that it runs, such as scancel.
+        keeper.end_children(spared_session=os.getsid(0))
         for prefix in (member_prefix, folders.run_folder_prefix):
             keeper.remove_files(str(SHARED_MEMORY / prefix(self._spec.path, self._node)))
         # Nothing says whose they are, so only empty ones go, and only if no server could own them.
