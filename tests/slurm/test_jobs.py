@@ -128,7 +128,9 @@ def test_a_job_with_replicas_ends_only_when_none_can_serve(site):
         def look():
             status = json.loads(job.trtctl("status", "--json").stdout)
             assert status["state"] not in ("stopped", "failed", "refused"), status
-            return condition({each["head"]: each for each in status["replicas"]}) and status
+            # None is listed before the leader answers, or if the node that is asked just leaves.
+            replicas = {each["head"]: each for each in status["replicas"]}
+            return replicas and condition(replicas) and status
 
         return waiting.until(look, what)
 
