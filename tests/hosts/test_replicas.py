@@ -27,7 +27,8 @@ def test_replicas_serve_through_a_split_in_a_rollout_an_upgrade_and_a_power_cut(
     cluster = boot(6)
     node1, node2, node3, proxy, node5, spare = cluster.hosts
     members = [node1, node2, node3, node5, spare]
-    demo = Deployment(cluster, ranks=2, hosts=members, replicas=2, **TIMEOUTS)
+    # With reading ahead, the replica whose hosts have read the new revision first would go first.
+    demo = Deployment(cluster, ranks=2, hosts=members, replicas=2, read_ahead_rate=0, **TIMEOUTS)
     skip_unloading(members)
     demo.systemctl("start")
 
