@@ -74,9 +74,15 @@ def paired_ratio(ours: Sequence[float], theirs: Sequence[float]) -> tuple[float,
 
 
 def with_rows(page: str, rows: Iterable[Row]) -> str:
-    """Return a page of the manual, with these rows in place of those that have their titles."""
+    """Return a page of the manual, with these rows in place of those that have their titles.
+
+    Only the table under HEADING changes, since another one may have rows with the same titles.
+    """
     new = {row.title: f"{row}\n" for row in rows}
-    return "".join(new.get(title_of(line), line) for line in page.splitlines(keepends=True))
+    before, heading, rest = page.partition(HEADING)
+    table, gap, after = rest.partition("\n\n")
+    lines = (new.get(title_of(line), line) for line in (table + gap).splitlines(keepends=True))
+    return "".join((before, heading, *lines, after))
 
 
 def title_of(line: str) -> str:

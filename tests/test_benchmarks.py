@@ -26,6 +26,7 @@ def test_a_drift_that_both_sides_share_does_not_hide_a_loss():
 
 
 def test_only_the_rows_that_were_measured_are_replaced():
-    page = "A, s\n\n| A, s | old |  |  |  |\n| B, s | old |  |  |  |\n"
+    table = f"{results.HEADING}\n| B, s | kept |  |  |  |\n| A, s | old |  |  |  |\n"
+    page = f"A, s\n\n{table}\n| Another table | trtd |\n|---|---|\n| A, s | kept |\n"
     rows = [results.Row(title="A, s", trtd="new"), results.Row(title="C, s", trtd="new")]
-    assert results.with_rows(page, rows) == page.replace("old", "new", 1)
+    assert results.with_rows(page, rows) == page.replace("old", "new")
