@@ -255,3 +255,15 @@ def test_a_leader_that_was_cut_off_waits_for_all_links_to_heal(first):
     world.run(3)
     world.heal()
     assert (world.settle(), world.loads, world.least_ready) == (before, [], 2)
+
+
+@pytest.mark.parametrize("heals_after", [0.1, 0.2, 0.4])
+def test_a_copy_that_returns_without_its_ranks_does_not_displace_one_that_loads(heals_after):
+    world = serving(4, 1)
+    world.load_time = (30, 30)
+    world.split(["h1"])
+    world.until(lambda: world.loads, within=40)
+    world.run(heals_after)
+    world.heal()
+    world.settle()
+    assert len(world.loads) == 1

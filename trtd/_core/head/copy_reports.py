@@ -82,6 +82,7 @@ def _observe(
         failure=next(filter(None, (each.state.failure for each in parts.values())), None),
         incident=incident if parts else copy.incident,
         is_lingering=any(each.is_lingering for each in states.values()),
+        lacks_ranks=any(host not in states or not states[host].generation for host in reports),
         silent=silent,
         lost=lost,
         unfit=tuple(

@@ -99,6 +99,7 @@ class ObservedCopy:
     failure: Finding | None = None
     incident: Incident | None = None  # what a copy that replaces it would recover from
     is_lingering: bool = False
+    lacks_ranks: bool = False  # a host of it answers, and has none of its ranks
     silent: tuple[str, ...] = ()  # those of its hosts that do not answer
     lost: tuple[str, ...] = ()  # the same for `host_timeout`, with no token meanwhile
     unfit: tuple[str, ...] = ()  # the hosts that keep it from launching
@@ -111,6 +112,12 @@ class ObservedCopy:
     def is_about_to_serve(self) -> bool:
         """Whether it loads, or is ready and has yet to be seen by load balancers."""
         return self.stage in (Stage.LOADING, Stage.READY) and not self.is_broken
+
+    @property
+    def needs_a_load(self) -> bool:
+        """Whether it has to be launched before it can serve, though its head may not know yet."""
+        is_incomplete = self.lacks_ranks and self.stage is Stage.STALLED
+        return is_incomplete or self.stage in (Stage.IDLE, Stage.STOPPING)
 
     @property
     def is_broken(self) -> bool:

@@ -174,7 +174,7 @@ class _Rollout:
             for other in others:
                 # An old copy that is loading after a fault is needed if the new revision fails.
                 is_useful = not other.is_broken and (
-                    other.stage >= Stage.STALLED
+                    (other.stage >= Stage.STALLED and not other.needs_a_load)
                     or (is_way_back and not self._goal.is_target(other.copy))
                 )
                 if self._has_taken_over(kept) or not is_useful:
@@ -324,7 +324,7 @@ class _Rollout:
 
     def _worth(self, each: ObservedCopy) -> tuple[bool, bool, Stage, int, str]:
         """Return a sort key. Of a replica's copies, the one with the highest is kept."""
-        stage = min(each.stage, Stage.READY)
+        stage = Stage.IDLE if each.needs_a_load else min(each.stage, Stage.READY)
         return (
             not each.is_broken,
             self._goal.is_current(each),
