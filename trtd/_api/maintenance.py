@@ -87,6 +87,7 @@ def drain(
         warn(host_state.set_drained(each.daemon, each.host))
     for each in found if wait else ():
         _wait_until_drained(each, timeout)
+        _wait_until_shown(each)
 
 
 def _left_out(found: Sequence[Member]) -> list[Finding]:
@@ -170,6 +171,16 @@ def _wait_until_drained(member: Member, timeout: float | None) -> None:
         if deadline.has_passed:
             message = f"This host is drained, but still has ranks after {timeout:g} s."
             raise refusal(Cause.SHUTDOWN_TIMEOUT, message, "`trtctl status` says why.", member.host)
+        pause()
+
+
+def _wait_until_shown(member: Member) -> None:
+    """Wait until the status has no replica on the drained host. The leader hears of it later."""
+    deadline = Deadline(_HANDOVER_SECONDS)
+    while member.daemon.status.wanted_replicas and not deadline.has_passed:
+        replicas = member.daemon.client.await_daemon().replicas
+        if not any(member.host in each.hosts for each in replicas):
+            return
         pause()
 
 
