@@ -216,7 +216,7 @@ def partition(scene, aim):
 
 def partition_one_way(scene, aim):
     (other,) = (scene.rig.host(name) for name in aim.copy["hosts"] if name != aim.host.name)
-    scene.take(aim.host, ends_ranks=False, only_with=other)
+    scene.part(aim.host, other)
     scene.rig.cluster.network.drop([aim.host], [other])
     scene.repairs.append(scene.rig.cluster.network.heal)
 

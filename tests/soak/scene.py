@@ -38,6 +38,7 @@ class Scene:
         self.expected_version = None  # in the end, if that is certain
         self.out = set()  # hosts that can have no ranks until the repairs
         self.is_blocked = False  # or no host can
+        self.parted = set()  # two hosts that can have ranks, but not together
         self.ended = {}  # by host, which of its lasting processes have been ended
         self.dying = []  # processes whose end is awaited
         self.repairs = []
@@ -54,8 +55,7 @@ class Scene:
         """The status of a member that no fault has taken, once it has heard from a leader."""
 
         def of_any():
-            hosts = [host for host in self.rig.hosts if host not in self.out]
-            hosts.sort(key=lambda host: self.struck_at.get(host, 0))
+            hosts = sorted(self._members(), key=lambda host: self.struck_at.get(host, 0))
             statuses = map(self.rig.status, hosts)
             return next((each for each in statuses if each["leader"] and each["members"]), None)
 
@@ -115,16 +115,21 @@ class Scene:
         self._doomed.add(launch_of(copy))
         self.loads += 1
 
-    def take(self, host, *, ends_ranks=True, only_with=None):
-        """Note that the host is out, which calls for a load for each copy that it has.
-
-        With `only_with`, it is out only for the copies that it shares with that other host.
-        """
+    def take(self, host, *, ends_ranks=True):
+        """Note that the host is out, which calls for a load for each copy that it has."""
         self.out.add(host)
-        copies = [
-            each for each in self.copies_on(host) if each in self.copies_on(only_with or host)
-        ]
+        copies = self.copies_on(host)
         (self._doomed if ends_ranks else self._cut_off).update(map(launch_of, copies))
+        self.loads += len(copies)
+
+    def part(self, one, other):
+        """Note that their link is cut, which calls for a load for each copy that they share.
+
+        If one of them leads, the other is out. So neither one's status can be relied on.
+        """
+        self.parted = {one, other}
+        copies = [each for each in self.copies_on(one) if each in self.copies_on(other)]
+        self._cut_off.update(map(launch_of, copies))
         self.loads += len(copies)
 
     def copies_on(self, host):
@@ -168,7 +173,7 @@ class Scene:
         self._pool.shutdown(cancel_futures=True)
 
     def _members(self):
-        return [host for host in self.rig.hosts if host not in self.out]
+        return [host for host in self.rig.hosts if host not in self.out | self.parted]
 
     def _new_loads(self):
         return self.rig.slow.loads() - self._loads_before
@@ -180,7 +185,7 @@ class Scene:
             each
             for each in status["replicas"]
             if each["head"] and not each["retiring"] and out.isdisjoint(each["hosts"])
-            if launch_of(each) not in self._doomed
+            if launch_of(each) not in self._doomed | self._cut_off
         ]
 
     def _find(self, step):
@@ -220,8 +225,10 @@ class Scene:
             if each["state"] in good and launch_of(each) not in self._doomed | self._cut_off
         }
         used = collections.Counter(name for each in copies for name in each["hosts"])
-        free = [host for host in self._members() if used[host.name] < GPUS[host.name]]
-        has_no_room = len(free) < RANKS and all(each["state"] in good for each in copies)
+        free = {host for host in self.rig.hosts if used[host.name] < GPUS[host.name]} - self.out
+        # Of two hosts that are parted, one at least can be used.
+        room = len(free - self.parted) + (len(free & self.parted) > 1)
+        has_no_room = room < RANKS and all(each["state"] in good for each in copies)
         return len(running) >= self.rig.replicas or (has_no_room and not self._has_doomed(status))
 
     def _agreed(self, condition):
