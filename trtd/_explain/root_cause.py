@@ -35,7 +35,7 @@ _RUNTIME_FAILURES = (
     "[ERROR] CUDA runtime error",
     "TllmException",
 )
-_TRACEBACK_LINES = 150  # lines
+_TRACEBACK_LINES = 150  # within which two hits count as parts of one report
 # Triton puts the model's own error in the same line.
 _TRITON_WRAPPERS = (Cause.MODEL_LOAD_FAILED, Cause.MODEL_CONFIG_INVALID)
 _BARE_FAILURE_WORDS = (*log_events.LOAD_FAILURES, "exception", 'file "')
@@ -45,7 +45,11 @@ _SAME_WORDS = 25  # characters at the end of an error that is said twice
 
 
 def choose(hits: Sequence[Hit]) -> list[tuple[Severity, Hit]]:
-    """Return the hits to report, the most important first. `hits` are in the log's order."""
+    """Return the hits to report, the most important first. `hits` are in the log's order.
+
+    A proved cause goes before a likely one. With neither, the innermost error is reported under
+    its family: as an error if the server has failed, and else as a warning.
+    """
     named = [hit for hit in hits if hit.cause != Cause.UNKNOWN]
     suspects = _deduplicated([hit for hit in named if hit.strength <= Strength.WARNING])
     unknown = _first_error(hits)
