@@ -68,7 +68,9 @@ def released():
             subprocess.run(["tar", "-xC", source], input=archive, check=True)
             command = (sys.executable, "-m", "build", "--wheel", "--no-isolation")
             subprocess.run([*command, "--outdir", draft, source], check=True, umask=0o022)
-        subprocess.run([*_PIP, "wheel", "--wheel-dir", draft, _DROPPED], check=True, umask=0o022)
+        # It comes as source. An older pip would build it here, and fail for want of `wheel`.
+        pip = (*_PIP, "wheel", "--use-pep517", "--wheel-dir", draft)
+        subprocess.run([*pip, _DROPPED], check=True, umask=0o022)
 
     git = ("git", "-C", image.CHECKOUT)
     if subprocess.run([*git, "cat-file", "-e", RELEASE], check=False).returncode:
