@@ -66,6 +66,7 @@ _BY_FILE = {
     "reference/test_smollm2.py": [
         "test_greedy_tokens_of_several_ranks_equal_those_of_transformers[1-2]",
     ],
+    "trtllm_serve/test_first_request.py": ["test_the_manuals_steps_lead_to_an_answer"],
 }
 TESTS = frozenset(f"tests/{path}::{name}" for path, names in _BY_FILE.items() for name in names)
 

@@ -200,3 +200,11 @@ def test_a_build_that_does_not_start_is_refused_also_when_installed_over_the_old
     assert "No module named 'a_missing_module'" in done.stderr
     assert "Not restarted: node[1-2]." in done.stderr
     assert site.of_members("pid") == pids
+
+
+def test_the_links_and_a_restart_of_the_daemons_lead_back_to_the_old_build(site):
+    with site.undisturbed():
+        site.put_in_use("7.0.0")
+        report = site.restart_daemons(status=0)
+    assert results(report) == [(host, "restarted", "7.0.0") for host in ("node3", "node2", "node1")]
+    assert not causes(site.status(site.head)) & {"trtd-version-mismatch", DIFFERS}
