@@ -267,3 +267,27 @@ def test_a_copy_that_returns_without_its_ranks_does_not_displace_one_that_loads(
     world.heal()
     world.settle()
     assert len(world.loads) == 1
+
+
+@pytest.mark.parametrize("side", [["h1", "h3"], ["h1", "h4"], ["h2", "h3"], ["h2", "h4"]])
+def test_the_sides_of_a_split_through_both_replicas_start_different_ones(side):
+    world = serving(5, 2)
+    world.load_time = (30, 30)
+    world.split(side)
+    world.until(lambda: len(world.loads) == 2, within=40)
+    world.heal()
+    assert set(world.settle()) == set(world.loads)
+
+
+@pytest.mark.parametrize("late", ["h2", "h3"])
+def test_a_copy_that_loads_beyond_a_split_is_kept_while_the_links_heal(late):
+    world = serving(5, 2)
+    world.load_time = (30, 30)
+    world.split(["h2", "h3"])
+    world.until(lambda: len(world.loads) == 2, within=40)
+    world.heal()
+    world.network.cut(["h1"], [late], ranks_too=True)
+    world.network.cut([late], ["h1"], ranks_too=True)
+    world.run(3)
+    world.heal()
+    assert set(world.settle()) == set(world.loads)

@@ -64,7 +64,7 @@ def lead(head: Head, phase: Leading, config: Config, now: float, *, is_tick: boo
         return state.enter(head, state.Resigned(Resignation()), now)
     if not is_tick and len(config.hosts) > FEW_HOSTS:
         return head
-    phase = _noting_links(head, _observing(head, phase, config, now), config, now)
+    phase = _noting_links(head, _observing(head, phase, config, now), phase.copies, config, now)
     if own is None or not _has_gathered(head, phase, config, now):
         return replace(head, phase=replace(phase, orders={}))
     head, phase = _judge_trial(head, replace(phase, has_gathered=True), config, now)
@@ -213,13 +213,22 @@ def _unfit(
     return unfit
 
 
-def _noting_links(head: Head, phase: Leading, config: Config, now: float) -> Leading:
-    """Note when a leader that was cut off from most hosts hears one of them again."""
+def _noting_links(
+    head: Head, phase: Leading, known: Sequence[ObservedCopy], config: Config, now: float
+) -> Leading:
+    """Note when a partition begins to heal.
+
+    A leader that was cut off from most hosts then hears one of them again. Any other may hear of a
+    copy that it has not `known`, and that loads on hosts of which it has given some up for lost.
+    """
     heard, answering = head.membership.heard, head.membership.answering(config, now)
     has_healed = any(
         host in answering and heard[host].incarnation == incarnation
         for host, incarnation in phase.cut_off_from.items()
     )
+    if phase.has_gathered:
+        loading = {e.copy.id for e in phase.copies if e.lost and e.stage is Stage.LOADING}
+        has_healed |= not loading <= {each.copy.id for each in known}
     silent = (host for host in config.hosts if host in heard and host not in answering)
     is_minority = _is_minority(head, config, now)
     return replace(

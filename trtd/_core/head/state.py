@@ -115,7 +115,7 @@ class Leading:
     unfit: Mapping[str, FailedLaunch] = field(default_factory=dict)  # by host
     # While it hears at most half of the hosts, the others, each with its last incarnation.
     cut_off_from: Mapping[str, int] = field(default_factory=dict)
-    healing_since: float = float("-inf")  # when one of those was last heard again
+    healing_since: float = float("-inf")  # when a partition last began to heal
     busy_at: float = 0.0  # when a trial last made progress
     # The replicas that there were before the trial. None if this leader took over during it.
     before_trial: frozenset[int] | None = None

@@ -194,7 +194,8 @@ class _Rollout:
     def move_broken_copies(self) -> Iterator[Step]:
         """Give a replica other hosts. During a trial it keeps its revision, and awaits its turn."""
         set_aside = {each.host for each in self._pool.set_aside}
-        for number, (each, *others) in self._replicas.items():
+        for each, *others in self._in_order_of_moves():
+            number = each.copy.replica
             is_blamed = each.stage is Stage.IDLE and not set_aside.isdisjoint(
                 each.copy.layout.hosts
             )
@@ -253,6 +254,17 @@ class _Rollout:
         for each in outdated:
             if each.stage < Stage.STALLED or self._may_go_down(each):
                 yield from self._in_place(each)
+
+    def _in_order_of_moves(self) -> list[list[ObservedCopy]]:
+        """Return each replica's copies. Replicas that have lost their head come last, in reverse.
+
+        Where a partition cuts through several replicas, its sides then begin with different ones.
+        Two copies of the same replica would cost a load, since one retires when the sides meet.
+        """
+        kept, lost = [], []
+        for copies in self._replicas.values():
+            (lost if copies[0].copy.layout.head in copies[0].lost else kept).append(copies)
+        return [*kept, *reversed(lost)]
 
     def _pool_what_is_left(self, each: ObservedCopy, like: Copy | None) -> Iterator[Step]:
         """Retire another broken copy, if what is left of them all makes room for this one."""
