@@ -7,6 +7,8 @@ import pytest
 
 from tests import free_ports
 from tests.cli.support import as_json, trtctl
+from trtd._api import bundle
+from trtd._api.polling import Deadline
 from trtd._mesh.keys import write_new
 from trtd._spec import redaction
 
@@ -19,6 +21,11 @@ def test_it_ends_although_no_host_answers(tmp_path):
         code, report = as_json(tmp_path, "bundle", "m.toml", "-o", "b.tgz", "--timeout", 1)
     assert (code, "spec.toml" in report["files"]) == (0, True)
     assert {"127.0.0.2", "127.0.0.3"} <= {each["host"] for each in report["missing"]}
+
+
+@pytest.mark.parametrize(("timeout", "seconds"), [(30, 5), (600, 100)])
+def test_a_longer_timeout_gives_a_slow_host_longer_to_answer(timeout, seconds):
+    assert bundle._answer_seconds(Deadline(timeout)) == pytest.approx(seconds)
 
 
 def test_a_wrong_spec_is_bundled_and_a_wrong_path_is_refused(tmp_path):

@@ -35,7 +35,8 @@ from trtd._spec.schema import Spec
 from trtd._spec.secrets import read_env_file
 
 T = TypeVar("T")
-_FIRST_ANSWER_SECONDS = 5.0
+# One answer may take this long, or this share of the whole time if that is longer.
+_ANSWER_SECONDS, _ANSWER_SHARE = 5.0, 1 / 6
 _OWN_STATUSES = 16  # hosts whose own status is kept too. Only a few, since each lists all hosts
 _JOURNAL_LINES = 2000
 
@@ -344,4 +345,5 @@ def _left(deadline: Deadline) -> float:
 
 def _answer_seconds(deadline: Deadline) -> float:
     """Return the seconds to wait for one answer, which leave time to do without it."""
-    return min(_FIRST_ANSWER_SECONDS, _left(deadline) / 2)
+    patience = max(_ANSWER_SECONDS, _ANSWER_SHARE * (deadline.seconds or 0))
+    return min(patience, _left(deadline) / 2)
