@@ -5,7 +5,7 @@ from dataclasses import replace
 import msgspec
 
 from trtd._core import incidents, node
-from trtd._core.config import FAILED_CLAIMS, OVERDUE, Config
+from trtd._core.config import FAILED_CLAIMS, OVERDUE, SILENCE, Config
 from trtd._core.head import supervision
 from trtd._core.head.membership import Membership
 from trtd._core.head.state import Head
@@ -71,6 +71,7 @@ def state_of(copy: Copy, of_copy: Node, now: float) -> CopyState:
         taken_gpus=_taken_gpus(member),
         is_lingering=_is_lingering(member),
         is_stuck=_is_stuck(copy, of_copy, now),
+        is_in_touch=_is_in_touch(of_copy, view, now),
         unheard=_unheard(of_copy, now),
         view=view if is_head else None,
     )
@@ -140,6 +141,13 @@ def _is_stuck(copy: Copy, of_copy: Node, now: float) -> bool:
         return True
     claims = member.persistent.highest_generation - max(copy.after, member.last_launched)
     return bool(member.inventory_cache.prepare_errors) and claims >= FAILED_CLAIMS
+
+
+def _is_in_touch(of_copy: Node, view: View, now: float) -> bool:
+    if of_copy.head is None:
+        return view.head is not None
+    heard = of_copy.head.membership.heard
+    return all(host in heard and now - heard[host].at < SILENCE for host in of_copy.config.hosts)
 
 
 def _unheard(of_copy: Node, now: float) -> tuple[str, ...]:

@@ -253,6 +253,8 @@ class Daemon(Shell):
             case actions.RetireCopy(key, at_once) if key in self.copies:
                 self._clock.note(self.name, f"> retires {key[:4]}")
                 world.referee.on_retire(self, self.copies[key].copy)
+                if at_once:
+                    world.aborted.add(key)
                 self.copies[key].emit(events.StopAsked(at_once))
             case actions.Exit(outcome):
                 self.host.outcome = outcome

@@ -291,3 +291,30 @@ def test_a_copy_that_loads_beyond_a_split_is_kept_while_the_links_heal(late):
     world.run(3)
     world.heal()
     assert set(world.settle()) == set(world.loads)
+
+
+def test_a_drain_uses_a_host_that_was_repaired_just_before():
+    world = serving(2, 1, ranks=1)
+    world.hosts["h1"].fails_prepares = True
+    world.ready[0].crash("h1", "rank-killed", Weight.KILLED)
+    world.until(lambda: world.loads, within=60)
+    assert hosts_of(world.settle()) == [("h2",)]
+    world.hosts["h1"].fails_prepares = False
+    world.run(3)
+    world.watch()
+    assert not world.would_interrupt()
+    assert world.drain("h2")
+    world.until(lambda: not world.hosts["h2"].ranks)
+    assert (hosts_of(world.settle()), world.least_ready) == ([("h1",)], 1)
+
+
+@pytest.mark.parametrize("unheard", ["h3", "h4"])
+def test_a_copy_finishes_its_requests_though_the_leader_does_not_hear_all_its_hosts(unheard):
+    world = serving(6, 2)
+    old = world.ready[1]
+    assert old.layout.hosts == ("h3", "h4")
+    world.network.cut([unheard], ["h1"], ranks_too=True)
+    world.run(30)
+    world.restart()
+    world.until(lambda: old not in world.running)
+    assert old.copy.id not in world.aborted

@@ -62,6 +62,7 @@ class World:
         self.network = Network(self.clock, self.hosts)
         self.referee = Referee(self)
         self.jobs, self.loads, self.incidents = {}, [], {}
+        self.aborted = set()  # the ids of copies that were not let finish their requests
         self.least_ready = replicas
         self.seconds_deciding = 0.0
 

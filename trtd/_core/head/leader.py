@@ -132,7 +132,7 @@ def may_drain(head: Head, phase: Leading, config: Config, host: str, now: float)
         return True
     if any(each.stage >= Stage.READY for each in live if each not in concerned):
         return True
-    pool = pool_of(head, phase, config, now)
+    pool = pool_for_a_change(head, phase, config, now)
     return isinstance(placement.find(pool, (), (), replica=0, without=hosts), Room)
 
 
@@ -147,8 +147,14 @@ def would_interrupt(
     if not without and any(each.copy.replica != serving[0].replica for each in live):
         return False  # the rollout waits for that other replica, and only a drain would not
     staying = [each.copy for each in live]
-    pool = pool_of(head, phase, config, now)
+    pool = pool_for_a_change(head, phase, config, now)
     return not isinstance(placement.find(pool, staying, (), replica=0, without=without), Room)
+
+
+def pool_for_a_change(head: Head, phase: Leading, config: Config, now: float) -> Pool:
+    """Return the hosts that could take a copy once a new change has begun."""
+    unfit = _unfit(phase, phase.copies, "the next change", now)
+    return replace(pool_of(head, phase, config, now), unfit=frozenset(unfit))
 
 
 def _inventories(head: Head, config: Config, now: float) -> dict[str, Inventory]:
@@ -188,20 +194,26 @@ def _observing(head: Head, phase: Leading, config: Config, now: float) -> Leadin
         ordered=ordered,
         retired=retired,
         running=running,
-        unfit=_unfit(head, phase, copies, now),
+        unfit=_unfit(phase, copies, _last_change(head), now),
         generation=generation,
     )
 
 
+def _last_change(head: Head) -> str:
+    """Return an id that is new with each reload, rollback, restart and drain."""
+    membership = head.membership
+    drained = sorted(host for host, each in membership.heard.items() if each.report.drained)
+    return "/".join([rollout.change_id(membership.target, membership.restarted_after), *drained])
+
+
 def _unfit(
-    head: Head, phase: Leading, copies: Sequence[ObservedCopy], now: float
+    phase: Leading, copies: Sequence[ObservedCopy], change: str, now: float
 ) -> dict[str, FailedLaunch]:
     """Return the hosts to avoid, since they could not launch a copy lately.
 
-    A new change has just checked every host, so it tries them again, which costs no load. It does
+    A new change tries them again, since they may be repaired and a try costs no load. It does
     not try one that has failed in a planned change, or a repeated command would fail the same way.
     """
-    change = rollout.change_id(head.membership.target, head.membership.restarted_after)
     unfit = {
         host: failed
         for host, failed in phase.unfit.items()
@@ -426,7 +438,8 @@ def _orders(head: Head, phase: Leading) -> Mapping[str, CopyOrders]:
             own = hosted.get(each.copy.id)
             if own is None and not each.is_retiring:
                 start.setdefault(host, []).append(each.copy)
-            elif own and each.is_retiring and each.lost:
+            # A host that is lost to the leader alone can still finish its copy's requests.
+            elif own and each.is_retiring and each.lost and not own.state.is_in_touch:
                 abort.setdefault(host, []).append(each.copy.id)
             elif own and each.is_retiring and not own.is_retiring:
                 retire.setdefault(host, []).append(each.copy.id)

@@ -35,7 +35,7 @@ def warned(
         slots=new.slots,
     )
     if isinstance(head.phase, Leading):
-        present = leader.pool_of(head, head.phase, old, now)
+        present = leader.pool_for_a_change(head, head.phase, old, now)
         pool = replace(pool, set_aside=present.set_aside, unfit=present.unfit)
     if isinstance(placement.find(pool, copies, (), replica=0), Room):
         return decided

@@ -66,6 +66,7 @@ class CopyState(msgspec.Struct, frozen=True, kw_only=True):
     taken_gpus: tuple[Gpu, ...] = ()  # those of its own that something else has got
     is_lingering: bool = False  # the memory of ranks that have ended is not free yet
     is_stuck: bool = False  # for some time, its hosts have not been able to launch it
+    is_in_touch: bool = False  # as its head, this host hears all others, or else it hears the head
     unheard: tuple[str, ...] = ()  # its other hosts that this one has long waited for in vain
     view: View | None = None  # from the copy's head only
 

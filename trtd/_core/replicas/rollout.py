@@ -261,7 +261,8 @@ class _Rollout:
         Where a partition cuts through several replicas, its sides then begin with different ones.
         Two copies of the same replica would cost a load, since one retires when the sides meet.
         """
-        kept, lost = [], []
+        kept: list[list[ObservedCopy]] = []
+        lost: list[list[ObservedCopy]] = []
         for copies in self._replicas.values():
             (lost if copies[0].copy.layout.head in copies[0].lost else kept).append(copies)
         return [*kept, *reversed(lost)]
