@@ -4,11 +4,13 @@ import json
 import shutil
 import stat
 import tarfile
+import threading
 
 from tests.hosts import waiting
 from tests.inprocess.replicas import all_serving
 from tests.inprocess.test_from_elsewhere import Elsewhere
 from trtd._daemon import control, last_lines
+from trtd._host import heap
 
 SECRETS = {"file": "from-the-file", "env": "from-the-table", "args": "from-the-header"}
 
@@ -129,3 +131,14 @@ def test_secrets_that_have_been_changed_stay_hidden_and_links_are_not_followed(d
     assert "I was given [redacted]" in files[f"hosts/{deployment.hosts[0]}/logs/g1/rank0.log"]
     assert_no_secret(deployment, files)
     assert "from-the-" not in deployment.trtctl("logs", "--generation", 1)
+
+
+def test_a_daemon_gives_back_the_memory_that_a_bundle_has_used(deploy, monkeypatch):
+    trimmed = threading.Event()
+    monkeypatch.setattr(heap, "give_back", trimmed.set)
+    deployment = deploy(ranks=2)
+    deployment.start(deployment.hosts[0])  # alone, so that no first token has it trim its heap
+    deployment.until(lambda status: status["members"], "its daemon")
+    assert not trimmed.is_set()
+    deployment.trtctl("bundle", deployment.spec, "--output", deployment.folder / "b.tar.gz")
+    waiting.until(trimmed.is_set, "the heap to be trimmed")

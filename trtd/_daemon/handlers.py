@@ -22,7 +22,7 @@ from trtd._daemon.reload import Reloader
 from trtd._daemon.shell import Shell
 from trtd._daemon.stop import Stopper
 from trtd._findings import TrtdError, refusal
-from trtd._host import builds, folders
+from trtd._host import builds, folders, heap
 from trtd._runtime import logs
 from trtd._spec.secrets import read_env_file
 
@@ -31,6 +31,7 @@ _MAX_READERS = 16
 _PEER_SECONDS = 4.0
 _LEADER_SECONDS = 1.5
 _NAME_SECONDS = 0.5
+_TRIM_DELAY = 0.5
 _RESTART_SECONDS = 9.0  # for a peer whose daemon restarts. trtctl waits a little longer
 
 
@@ -41,6 +42,7 @@ class RequestHandlers:
         self._shell = shell
         self._stopper = stopper
         self._readers = asyncio.Semaphore(_MAX_READERS)
+        self._trimming: asyncio.TimerHandle | None = None
         self._collective = Collective(shell, tasks, self._order)
         self._launch_check = LaunchCheck(shell, tasks)
         self._reload = Reloader(shell, tasks, self._launch_check)
@@ -286,11 +288,18 @@ class RequestHandlers:
             case protocol.ListFiles():
                 return files.listing
             case protocol.GetFile(name):
+                self._trim_heap_later()
                 return partial(files.read, name)
             case protocol.GetLastLines():
                 return partial(last_lines.read, files.folder)
             case protocol.KeepLastLines(lines):
                 return partial(last_lines.write, files.folder, lines)
+
+    def _trim_heap_later(self) -> None:
+        """Give back the memory that a bundle has used, once it has asked for its last file."""
+        if self._trimming:
+            self._trimming.cancel()
+        self._trimming = asyncio.get_running_loop().call_later(_TRIM_DELAY, heap.give_back)
 
     async def _from_disk(self, read: Callable[[], Awaitable[T]]) -> T:
         """Read, unless too many reads run: on a file system that hangs, each keeps a thread."""
