@@ -31,18 +31,17 @@ _MAX_READERS = 16
 _PEER_SECONDS = 4.0
 _LEADER_SECONDS = 1.5
 _NAME_SECONDS = 0.5
-_TRIM_DELAY = 0.5
 _RESTART_SECONDS = 9.0  # for a peer whose daemon restarts. trtctl waits a little longer
 
 
 class RequestHandlers:
     """Answers the control socket's requests, and those that come over the mesh."""
 
-    def __init__(self, shell: Shell, tasks: Tasks, stopper: Stopper) -> None:
+    def __init__(self, shell: Shell, tasks: Tasks, stopper: Stopper, trimmer: heap.Trimmer) -> None:
         self._shell = shell
         self._stopper = stopper
         self._readers = asyncio.Semaphore(_MAX_READERS)
-        self._trimming: asyncio.TimerHandle | None = None
+        self._trimmer = trimmer
         self._collective = Collective(shell, tasks, self._order)
         self._launch_check = LaunchCheck(shell, tasks)
         self._reload = Reloader(shell, tasks, self._launch_check)
@@ -138,8 +137,7 @@ class RequestHandlers:
         elif isinstance(request, protocol.GetLog):
             body = await self._from_disk(lambda: in_thread(lambda: self._read_log(request)))
         elif isinstance(request, protocol.OfFiles | protocol.KeepLastLines):
-            work = self._work_on_files(request)
-            body = await self._from_disk(lambda: in_thread(work))
+            body = await self._of_files(request)
         elif isinstance(request, protocol.OfStop | protocol.StopMember):
             body = self._of_stop(request, asker)
         elif isinstance(request, protocol.StartCollective):
@@ -274,6 +272,13 @@ class RequestHandlers:
             self._stopper.start(asker)
         return self._stopper.progress()
 
+    async def _of_files(self, request: protocol.OfFiles | protocol.KeepLastLines) -> object:
+        work = self._work_on_files(request)
+        answer = await self._from_disk(lambda: in_thread(work))
+        if isinstance(request, protocol.GetFile):  # a bundle's files are the largest answers
+            self._trimmer.trim_soon()
+        return answer
+
     def _work_on_files(
         self, request: protocol.OfFiles | protocol.KeepLastLines
     ) -> Callable[[], object]:
@@ -288,18 +293,11 @@ class RequestHandlers:
             case protocol.ListFiles():
                 return files.listing
             case protocol.GetFile(name):
-                self._trim_heap_later()
                 return partial(files.read, name)
             case protocol.GetLastLines():
                 return partial(last_lines.read, files.folder)
             case protocol.KeepLastLines(lines):
                 return partial(last_lines.write, files.folder, lines)
-
-    def _trim_heap_later(self) -> None:
-        """Give back the memory that a bundle has used, once it has asked for its last file."""
-        if self._trimming:
-            self._trimming.cancel()
-        self._trimming = asyncio.get_running_loop().call_later(_TRIM_DELAY, heap.give_back)
 
     async def _from_disk(self, read: Callable[[], Awaitable[T]]) -> T:
         """Read, unless too many reads run: on a file system that hangs, each keeps a thread."""

@@ -54,7 +54,6 @@ from trtd._words import local_time, one_line, printable, sentences
 _RESUME_SECONDS = 10.0  # for which a stop waits until a successor has taken over the ranks
 _DISK_SECONDS = 1.0  # for which a successor waits for the state folder, while the lease runs
 _RETRY_INTERVAL = 2.0
-_TRIM_DELAY = 0.25  # after the first token, so that no recovery waits for it
 _OWN_FAULT_SHOWN = 600.0  # seconds for which status shows that a side task has failed
 
 
@@ -85,6 +84,7 @@ class _Daemon:
         self._own_faults: set[str] = set()  # those that are logged and shown, by `log.origin`
         self._shell: Shell | None = None
         self._stopper: Stopper
+        self._trimmer = heap.Trimmer()
         self._trimmed_for: list[int] = []  # the last generations that served
         self._ended: asyncio.Future[Outcome] = asyncio.get_running_loop().create_future()
 
@@ -181,7 +181,7 @@ class _Daemon:
 
         shell = Shell(spec, host, store, tasks, self._supervisor)
         self._stopper = Stopper(shell, tasks, self._on_signal)
-        handlers = RequestHandlers(shell, tasks, self._stopper)
+        handlers = RequestHandlers(shell, tasks, self._stopper, self._trimmer)
         metrics = Metrics(shell)
         copies = Copies(shell, tasks)
         shell.mesh_manager.answer = handlers.answer_member
@@ -253,7 +253,7 @@ class _Daemon:
         is_steady = view.state == "serving" and all(each.state == "serving" for each in placed)
         if is_steady and generations != self._trimmed_for:
             self._trimmed_for = generations
-            asyncio.get_running_loop().call_later(_TRIM_DELAY, heap.give_back)
+            self._trimmer.trim_soon()
 
     def _on_request(self, line: str, connection: socket.socket) -> None:
         assert self._health  # none is passed on before the first verdicts

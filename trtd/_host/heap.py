@@ -1,10 +1,12 @@
 """Keeps this process from holding on to memory that it no longer uses."""
 
+import asyncio
 import ctypes
 import gc
 
 _M_MMAP_THRESHOLD, _M_ARENA_MAX = -3, -8
 _LARGE_BYTES = 128 << 10
+_QUIET_SECONDS = 0.25  # so that no recovery, and no bundle's next file, waits for a trim
 
 
 def keep_one_heap() -> None:
@@ -21,3 +23,15 @@ def give_back() -> None:
     """Collect old cycles, such as an ended generation, and return their pages to the system."""
     gc.collect()
     ctypes.CDLL(None).malloc_trim(ctypes.c_size_t(0))
+
+
+class Trimmer:
+    """Gives memory back once after a burst of work, when the last of that work has ended."""
+
+    def __init__(self) -> None:
+        self._timer: asyncio.TimerHandle | None = None
+
+    def trim_soon(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+        self._timer = asyncio.get_running_loop().call_later(_QUIET_SECONDS, give_back)
