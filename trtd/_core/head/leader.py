@@ -153,7 +153,8 @@ def would_interrupt(
 
 def pool_for_a_change(head: Head, phase: Leading, config: Config, now: float) -> Pool:
     """Return the hosts that could take a copy once a new change has begun."""
-    unfit = _unfit(phase, phase.copies, "the next change", now)
+    unfit = {host for host, failed in _failed_lately(phase, now).items() if failed.change is None}
+    unfit.update(host for each in phase.copies for host in each.unfit)
     return replace(pool_of(head, phase, config, now), unfit=frozenset(unfit))
 
 
@@ -216,13 +217,17 @@ def _unfit(
     """
     unfit = {
         host: failed
-        for host, failed in phase.unfit.items()
-        if now - failed.at < _UNFIT_SECONDS and failed.change in (None, change)
+        for host, failed in _failed_lately(phase, now).items()
+        if failed.change in (None, change)
     }
     for each in copies:
         is_planned = each.copy.is_planned and not each.has_served
         unfit |= dict.fromkeys(each.unfit, FailedLaunch(now, None if is_planned else change))
     return unfit
+
+
+def _failed_lately(phase: Leading, now: float) -> dict[str, FailedLaunch]:
+    return {host: each for host, each in phase.unfit.items() if now - each.at < _UNFIT_SECONDS}
 
 
 def _noting_links(
