@@ -1,4 +1,4 @@
-"""The tiny reference model as trtd@NAME on a booted cluster, set up as an operator would."""
+"""trtd@NAME on a booted cluster, set up as an operator would."""
 
 import contextlib
 import json
@@ -20,36 +20,15 @@ USER = "trtd"
 PROMPT = "Once upon a time"
 
 
-class Deployment:
-    def __init__(self, cluster, *, ranks=3, hosts=None, name="demo", **keys):
-        """Each host has one GPU, and `keys` go into the spec. Nothing is started."""
+class Unit:
+    """trtd@NAME on a cluster's hosts, with whatever spec the test gives it."""
+
+    def __init__(self, cluster, name, hosts=None):
         self.cluster, self.hosts, self.name = cluster, hosts or cluster.hosts, name
         self.unit = f"trtd@{name}.service"
         self.spec_path = f"/etc/trtd/{name}.toml"
-        self.folder = cluster.share / name  # the model's, as this machine sees it
-        self.repository = self.folder / "repository"
-        self._model_keys = self._make_model(ranks)
-        self.write_spec(**keys)
-        self.share_key()
 
-    def _make_model(self, ranks):
-        """Return its keys for the spec. Each model is built once in a run, and then copied."""
-        original = self.cluster.layers[-1].with_name(f"{self.name}-of-{ranks}-ranks")
-        keys = original.with_suffix(".toml")
-        if keys.exists():
-            subprocess.run(["cp", "--archive", original, self.folder], check=True)
-        else:
-            options = (f"{SHARE}/{self.name}", "--tiny", f"--ranks={ranks}")
-            text = self.hosts[0].run("trtctl", "demo-model", *options)
-            subprocess.run(["cp", "--archive", self.folder, original], check=True)
-            keys.write_text(text)
-        return keys.read_text()
-
-    def write_spec(self, *, env=None, **keys):
-        # No balancer is there to wait for, unless a test has one and says so.
-        keys = {"hosts": [host.name for host in self.hosts], "drain_delay": 0, **keys}
-        # The model's keys end in the table [env].
-        text = _toml(keys) + self._model_keys + _toml(env or {})
+    def share_spec(self, text):
         for host in self.hosts:
             host.write(self.spec_path, text)
 
@@ -192,6 +171,38 @@ class Deployment:
             host.run("journalctl", "--sync")
             since_start = self.journal(host).rpartition(f"Starting {self.unit}")[2]
             assert "Killing process" not in since_start, host
+
+
+class Deployment(Unit):
+    """A unit that serves the tiny reference model."""
+
+    def __init__(self, cluster, *, ranks=3, hosts=None, name="demo", **keys):
+        """Each host has one GPU, and `keys` go into the spec. Nothing is started."""
+        super().__init__(cluster, name, hosts)
+        self.folder = cluster.share / name  # the model's, as this machine sees it
+        self.repository = self.folder / "repository"
+        self._model_keys = self._make_model(ranks)
+        self.write_spec(**keys)
+        self.share_key()
+
+    def _make_model(self, ranks):
+        """Return its keys for the spec. Each model is built once in a run, and then copied."""
+        original = self.cluster.layers[-1].with_name(f"{self.name}-of-{ranks}-ranks")
+        keys = original.with_suffix(".toml")
+        if keys.exists():
+            subprocess.run(["cp", "--archive", original, self.folder], check=True)
+        else:
+            options = (f"{SHARE}/{self.name}", "--tiny", f"--ranks={ranks}")
+            text = self.hosts[0].run("trtctl", "demo-model", *options)
+            subprocess.run(["cp", "--archive", self.folder, original], check=True)
+            keys.write_text(text)
+        return keys.read_text()
+
+    def write_spec(self, *, env=None, **keys):
+        # No balancer is there to wait for, unless a test has one and says so.
+        keys = {"hosts": [host.name for host in self.hosts], "drain_delay": 0, **keys}
+        # The model's keys end in the table [env].
+        self.share_spec(_toml(keys) + self._model_keys + _toml(env or {}))
 
 
 def skip_unloading(hosts):

@@ -8,21 +8,12 @@ import pytest
 
 from tests.hosts import image, waiting
 from tests.hosts.cluster import SHARE
-from tests.hosts.deployment import Deployment
+from tests.hosts.deployment import Unit
 from tests.stand_ins import on_hosts
 
 pytestmark = pytest.mark.hosts
 
 MANUAL = image.CHECKOUT / "docs/trtllm-serve.md"
-
-
-class Chat(Deployment):
-    def __init__(self, cluster, spec):
-        self.cluster, self.hosts = cluster, cluster.hosts
-        self.name, self.unit = "chat", "trtd@chat.service"
-        for host in self.hosts:
-            host.write("/etc/trtd/chat.toml", msgspec.toml.encode(spec).decode())
-        self.share_key()
 
 
 def test_the_manuals_steps_lead_to_an_answer(boot):
@@ -33,7 +24,10 @@ def test_the_manuals_steps_lead_to_an_answer(boot):
     own = specs["trtllm-serve"] | {"hosts": "node[1-2]", "pipeline_parallel": 1}
     (cluster.share / "own/tiny").rename(cluster.share / "llama-70b")
     del own["port_base"]
-    chat = Chat(cluster, msgspec.toml.decode(spec) | own | {"model": f"{SHARE}/llama-70b"})
+    keys = msgspec.toml.decode(spec) | own | {"model": f"{SHARE}/llama-70b"}
+    chat = Unit(cluster, "chat")
+    chat.share_spec(msgspec.toml.encode(keys).decode())
+    chat.share_key()
     start, wait, status, curl = steps.replace("\\\n", "").splitlines()
 
     waiting.for_each(cluster.hosts, lambda host: host.run("sh", "-ec", start))

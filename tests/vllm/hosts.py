@@ -4,7 +4,7 @@ import json
 import os
 from pathlib import Path
 
-from tests.hosts.deployment import USER, Deployment
+from tests.hosts.deployment import USER, Unit
 from tests.vllm.client import Client
 from tests.vllm.scenarios import Gang
 
@@ -43,11 +43,10 @@ def folders():
     return [(program.parents[1], program.parents[1]), (model, MODEL)]
 
 
-class Chat(Deployment):
+class Chat(Unit):
     def __init__(self, cluster, **keys):
         """The spec has five lines, a sixth for want of GPUs, and any of `keys` beyond the size."""
-        self.cluster, self.hosts, self.name = cluster, cluster.hosts, "chat"
-        self.unit = "trtd@chat.service"
+        super().__init__(cluster, "chat")
         keys = {
             "server": "vllm",
             "model": MODEL,
@@ -56,10 +55,9 @@ class Chat(Deployment):
             **keys,
             "declared_gpus": ["cpu"],
         }
-        spec = "".join(f"{key} = {json.dumps(value)}\n" for key, value in keys.items())
+        self.share_spec("".join(f"{key} = {json.dumps(value)}\n" for key, value in keys.items()))
         variables = "".join(f"Environment={name}={value}\n" for name, value in ON_CPUS.items())
         for host in self.hosts:
-            host.write("/etc/trtd/chat.toml", spec)
             host.write(OPTIONS_FILE, json.dumps(OPTIONS))
             host.write(f"/etc/systemd/system/{self.unit}.d/cpu.conf", f"[Service]\n{variables}")
             host.run("ln", "-sf", installed()[0], "/usr/local/bin/vllm")
