@@ -107,11 +107,7 @@ def run(first, *others):
     lanes = [_Background(steps) for steps in others]
     try:
         results = [_run_in_view(step) for step in first]
-        for lane in lanes:
-            for step, future in lane.outcomes:
-                _announce(step)
-                results.append(future.result())
-                _say(results[-1].output)
+        later = [future.result() for lane in lanes for future in lane.outcomes]
     except BaseException:
         for lane in lanes:
             lane.interrupt()
@@ -119,6 +115,11 @@ def run(first, *others):
     finally:
         for lane in lanes:
             lane.join()
+    # Failures come last, since the end of a long log is often all that is kept or read.
+    for result in sorted(later, key=lambda result: result.status != 0):
+        _announce(result.step)
+        _say(result.output)
+    results += later
     _say("\n".join(["", *map(str, results)]))
     return int(any(result.status for result in results))
 
@@ -143,7 +144,7 @@ class _Background:
     def __init__(self, steps):
         self._process, self._is_interrupted = None, False
         self._pool = ThreadPoolExecutor(1)
-        self.outcomes = [(step, self._pool.submit(self._run, step)) for step in steps]
+        self.outcomes = [self._pool.submit(self._run, step) for step in steps]
 
     def join(self):
         self._pool.shutdown()

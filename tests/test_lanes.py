@@ -31,6 +31,11 @@ def test_a_failure_in_either_lane_fails_the_run_and_stops_nothing(first, second,
     assert ("100" in lines, "150" in lines) == (bool(second), True)
 
 
+def test_what_has_failed_is_printed_last(capfd):
+    lanes.run([], [step("a", "echo $((6 * 7)); exit 1"), step("b", "true")], [step("c", "true")])
+    assert capfd.readouterr().out.splitlines()[-5] == "42"
+
+
 def test_the_lanes_run_at_once_and_the_second_gives_way(tmp_path, capfd):
     os.mkfifo(tmp_path / "pipe")
     reading = Step("reading", ["timeout", str(waiting.TIMEOUT), "cat", str(tmp_path / "pipe")])
