@@ -5,14 +5,16 @@ One that the kernel chose would not do: once it is closed, the kernel may give i
 
 import contextlib
 
+from tests.hosts import waiting
 from trtd._demo import cluster
 
 
 @contextlib.contextmanager
 def reserved():
-    """The first of a hundred, which no other test takes meanwhile."""
-    block = cluster.reserve_ports(first=22000)
-    assert block, "No ports are free."
-    base, lock = block
+    """The first of a hundred, which no other test takes meanwhile.
+
+    A block stays taken for a minute after its last connection, so quick tests can use them all up.
+    """
+    base, lock = waiting.until(lambda: cluster.reserve_ports(first=22000), "a free block of ports")
     with lock:
         yield base

@@ -3,6 +3,7 @@
 import collections
 import importlib.util
 import json
+import os
 
 import pytest
 
@@ -13,6 +14,7 @@ from trtd._api import daemons
 from trtd._host import locks
 
 A, B, C, D = (f"127.0.0.{number}" for number in range(2, 6))
+SHARED = [f"of-{os.getpid()}-{gpu}" for gpu in range(2)]  # their locks hold for the whole machine
 
 
 @pytest.fixture(autouse=True)
@@ -45,7 +47,7 @@ def pair(deploy):
     """`pair(size, gpus)` gives two deployments of one rank on the same GPUs. The first serves."""
 
     def pair(size, gpus):
-        names = [f"shared{number}" for number in range(gpus)]
+        names = SHARED[:gpus]
         first = deploy(ranks=1, size=size, declared_gpus=names)
         other = deploy(ranks=1, size=size, declared_gpus=names, name="other")
         first.start().serving()
@@ -90,7 +92,7 @@ def test_one_drain_moves_every_deployment_and_outlasts_the_host_and_the_head(pai
 
 def test_two_deployments_that_count_on_one_spare_both_go_on_serving(deploy):
     tables = f'[host."{B}"]\ngpus = [0]\n'
-    keys = {"ranks": 1, "size": 2, "declared_gpus": ["shared0", "shared1"], "tables": tables}
+    keys = {"ranks": 1, "size": 2, "declared_gpus": SHARED, "tables": tables}
     first, other = deploy(**keys), deploy(name="other", **keys)
     assert [each.start().serving()["head"] for each in (first, other)] == [A, A]
 
@@ -120,7 +122,7 @@ def test_check_plan_and_status_know_the_gpus_that_another_deployment_holds(pair)
 @pytest.mark.parametrize(("replicas", "is_short"), [(2, False), (3, True)])
 def test_check_warns_if_not_all_replicas_fit_beside_another_deployment(pair, replicas, is_short):
     _, other = pair(3, 1)
-    other.write_spec(declared_gpus=["shared0"], replicas=replicas)
+    other.write_spec(declared_gpus=SHARED[:1], replicas=replicas)
     code, findings = check(other, "--host", B)[:2]
     assert (code, ("too-few-replicas", "warning", "") in findings) == (0, is_short)
 

@@ -5,6 +5,7 @@ keeper and the wrapper are real.
 """
 
 import asyncio
+import os
 import re
 import signal
 import sys
@@ -167,7 +168,8 @@ async def test_another_server_is_surveyed_launched_and_watched(
 ):
     stack = registry.ServerAndLauncher(StandInServer(), StandInLauncher())
     monkeypatch.setattr(registry, "SERVERS", {"stand-in": stack})
-    settings = HostSettings(declared_gpus=(tmp_path.name,))
+    gpu = f"of-{os.getpid()}"  # its lock holds for the whole machine
+    settings = HostSettings(declared_gpus=(gpu,))
     deployment = spec([HOST], path=tmp_path / "m.toml", settings=settings, server="stand-in")
     survey = await Surveyor(deployment, HOST).survey(())
     assert survey.inventory.findings == ()
@@ -190,7 +192,7 @@ async def test_another_server_is_surveyed_launched_and_watched(
         launch.perform(actions.StartLauncher())
         (started,) = await until(lambda: of(events.RankStarted))
         log = launch.log_folder / "rank0.log"
-        assert await until(log.read_text) == f"up with {tmp_path.name} direct\n"
+        assert await until(log.read_text) == f"up with {gpu} direct\n"
         server = psutil.Process(started.pid)
         family = [server, *server.children()]
         await until(lambda: is_held_by_pidfd(family[1].pid))
