@@ -49,11 +49,13 @@ class Gang:
         return psutil.Process({each.rank: each.pid for each in self.of(events.RankStarted)}[rank])
 
     async def replace_daemons(self):
-        self.seen.clear()
+        for old in self.launches.values():
+            await end_daemon(old, old._owner)
+        self.seen.clear()  # only now, since a successor repeats what an old daemon has reported
         for host, old in self.launches.items():
-            await end_daemon(old, tasks := old._owner)
             kept = await handover.find(old.context.spec, host, old.context.generation)
-            self.launches[host] = Launch(kept.context, tasks, self.on_event, lambda _: None, kept)
+            new = Launch(kept.context, old._owner, self.on_event, lambda _: None, kept)
+            self.launches[host] = new
         self.launches[HEAD].perform(actions.StartLauncher())
 
     async def serve(self):
