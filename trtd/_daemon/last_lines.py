@@ -2,7 +2,7 @@
 
 import contextlib
 import glob
-import os
+import threading
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Literal
@@ -17,6 +17,7 @@ from trtd._planning.names import short_hash
 
 FOLDER = "last-lines"
 KEPT = 64
+_writing = threading.Lock()  # or two hosts' lines would both take the last place
 
 
 class _Record(msgspec.Struct, frozen=True, kw_only=True):
@@ -32,18 +33,17 @@ def after(host: str, hosts: Sequence[str]) -> list[str]:
 
 def write(state_folder: Path, lines: LastLines) -> None:
     """Store the lines in place of the last of that host and generation, if the disk can."""
-    with contextlib.suppress(OSError):  # the member warns of its state folder already
+    with _writing, contextlib.suppress(OSError):  # the member warns of its state folder already
         _write(state_folder / FOLDER, lines)
 
 
 def _write(folder: Path, lines: LastLines) -> None:
     folder.mkdir(mode=0o750, parents=True, exist_ok=True)
     path = folder / f"{short_hash(*map(str, _key(lines)))}.json"
-    is_new, draft = not path.exists(), path.with_suffix(".new")
+    records.make_room(path, "*.json", KEPT)
+    draft = folder / "draft"  # one name for all, so that killed daemons leave no more than one
     draft.write_bytes(msgspec.json.encode(_Record(version=1, last_lines=lines)))
     draft.replace(path)  # with no fsync, since a busy log changes it every second
-    for old in sorted(folder.glob("*.json"), key=os.path.getmtime)[:-KEPT] if is_new else ():
-        old.unlink(missing_ok=True)
 
 
 def read(state_folder: Path) -> list[LastLines]:

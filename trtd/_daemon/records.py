@@ -91,9 +91,18 @@ def write_incident(folder: Path, incident: Incident) -> None:
     with contextlib.suppress(OSError, ValueError):
         if version(read(path, IncidentRecord).incident) >= version(incident):
             return
+    make_room(path, "[0-9]*.json", KEPT_INCIDENTS)
     write(path, IncidentRecord(version=1, incident=incident))
-    for old in sorted(folder.glob("[0-9]*.json"), key=os.path.getmtime)[:-KEPT_INCIDENTS]:
-        old.unlink(missing_ok=True)
+
+
+def make_room(path: Path, pattern: str, kept: int) -> None:
+    """Remove the oldest of its kind, so that a folder has at most `kept` once this file is there.
+
+    Called before the write, it keeps the limit also if the daemon dies in between.
+    """
+    if not path.exists():
+        for old in sorted(path.parent.glob(pattern), key=os.path.getmtime)[: 1 - kept]:
+            old.unlink(missing_ok=True)
 
 
 def read_incidents(folder: Path) -> list[Incident]:
