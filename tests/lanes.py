@@ -66,15 +66,20 @@ def cluster_steps(*, with_extra):
 
 
 def other_steps():
-    this = f"Python {pythons.THIS}"
+    """Where the oldest and the newest Python run the quick tests, this one runs only the rest."""
+    others = pythons.others()
+    own = f"{QUICK} and triton" if others == list(pythons.VERSIONS) else QUICK
     yield Step("downloads and the hosts' image", _module("tests.hosts.prepare"), IDLE)
-    yield Step(f"{this}: other quick tests", [*_QUICK_PYTEST, *_without(COMPUTING)], MODEST)
+    yield _quick_step(pythons.THIS, sys.executable, own)
     yield Step("installing", [*_module("pytest"), "-q", "-m", "index and not cluster"], MODEST)
-    for version in pythons.others():
+    for version in others:
         yield Step(f"Python {version}: environment", [*_module("tests.pythons"), version], IDLE)
-        pytest = [str(pythons.program(version)), "-m", "pytest", "-p", "tests.pythons", *_BRIEFLY]
-        chosen = ["-m", f"{QUICK} and not triton", *_without(COMPUTING)]
-        yield Step(f"Python {version}: quick tests", [*pytest, *chosen], MODEST)
+        yield _quick_step(version, pythons.program(version), f"{QUICK} and not triton")
+
+
+def _quick_step(version, python, markers):
+    pytest = [str(python), "-m", "pytest", "-p", "tests.pythons", *_BRIEFLY, "-m", markers]
+    return Step(f"Python {version}: quick tests", [*pytest, *_without(COMPUTING)], MODEST)
 
 
 def computing_steps():

@@ -102,6 +102,20 @@ def test_the_quick_lanes_leave_out_no_test_and_repeat_none():
     assert [path for path in named if not (CHECKOUT / path).exists()] == []
 
 
+@pytest.mark.parametrize(
+    ("others", "endings"),
+    [
+        (["3.10", "3.13"], [" and triton", " and not triton", " and not triton"]),
+        (["3.13"], ["", " and not triton"]),
+        ([], [""]),
+    ],
+)
+def test_this_python_runs_every_quick_test_unless_both_others_do(monkeypatch, others, endings):
+    monkeypatch.setattr(pythons, "others", lambda: others)
+    words = (word for step in lanes.other_steps() for word in step.command)
+    assert [word.removeprefix(lanes.QUICK) for word in words if lanes.QUICK in word] == endings
+
+
 def test_each_extra_test_exists():
     for path, _, name in (each.partition("::") for each in extra.TESTS):
         source = (Path(__file__).parents[1] / path).read_text()
