@@ -128,6 +128,21 @@ def test_a_step_that_turns_every_answer_into_an_error_fails_the_probe():
     assert watch.error_counts()
 
 
+def test_a_second_in_which_the_last_step_gave_only_errors_is_no_progress_however_few():
+    watch = Watch()
+    assert watch.second(**ANSWER, post_errors=1)
+    assert not any(watch.seconds(2, llm_outputs=2, post_errors=2))
+    assert watch.asks()
+    assert watch.second(**ANSWER)
+
+
+def test_one_error_of_the_last_step_hides_long_answers_only_for_a_second():
+    watch = Watch(iterations=0)
+    watch.second(iterations=50, llm_running=8)
+    assert not watch.second(iterations=50, llm_outputs=1, post_errors=1)
+    assert all(watch.seconds(30, iterations=50))
+
+
 def test_errors_of_a_step_that_few_requests_pass_end_with_its_callers_next_answer():
     watch = Watch(bls=True)
     watch.sample = replace(watch.sample, bls_calls={"bls": ("pre", "llm", "post", "unrelated")})

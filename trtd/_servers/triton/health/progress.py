@@ -110,7 +110,8 @@ def after_sample(
     )
     if not tracker.has_served:
         return replace(tracker, has_unreported_output=False), False
-    if not tracker.has_unreported_output or _stuck_steps(tracker) or _broken_steps(tracker):
+    is_held_up = _stuck_steps(tracker) or _broken_steps(tracker) or _has_only_failed(tracker)
+    if not tracker.has_unreported_output or is_held_up:
         return tracker, False
     tracker = replace(tracker, has_unreported_output=False, progress_at=now, client_progress_at=now)
     return tracker, True
@@ -254,6 +255,19 @@ def _broken_steps(tracker: ProgressTracker) -> set[str]:
         if name in found.after_llm and step.errors >= _STEP_ERRORS
         if name in found.probed or tracker.read_at - step.error_at < _FAILING_TIME
     }
+
+
+def _has_only_failed(tracker: ProgressTracker) -> bool:
+    """Whether a step that the probe passes after the LLM gave only errors in the last sample.
+
+    Too few to call it broken, they still show that the LLM's output has reached no client.
+    """
+    found = tracker.routes
+    return any(
+        step.errors and step.error_at == tracker.read_at
+        for name, step in tracker.steps.items()
+        if name in found.after_llm and name in found.probed
+    )
 
 
 def _outputs(before: Counts, after: Counts) -> float:
