@@ -165,3 +165,13 @@ def test_a_daemon_gives_memory_back_after_the_launch_of_any_replica(deploy, monk
     deployment.write_spec(replicas=2, **keys)
     reload(deployment, "applied")
     deployment.until(lambda _: len(calls) > 1, "the second replica's memory")
+
+
+def test_a_daemon_gives_memory_back_after_a_reload_that_launches_nothing(deploy, monkeypatch):
+    calls = []
+    monkeypatch.setattr(heap, "give_back", lambda: calls.append(None))
+    deployment = deploy(ranks=1).start()
+    deployment.until(lambda _: calls, "the launch's memory")
+    deployment.write_spec(load_timeout=999)
+    reload(deployment, "applied")
+    deployment.until(lambda _: len(calls) > 1, "the reload's memory")

@@ -85,7 +85,7 @@ class _Daemon:
         self._shell: Shell | None = None
         self._stopper: Stopper
         self._trimmer = heap.Trimmer()
-        self._trimmed_for: list[int] = []  # the last generations that served
+        self._trimmed_for: object = None  # the last generations that served, and the last reload
         self._ended: asyncio.Future[Outcome] = asyncio.get_running_loop().create_future()
 
     async def run(self) -> int:
@@ -203,7 +203,7 @@ class _Daemon:
         shell.observers += [
             metrics.observe,
             ReadAheadManager(shell, tasks).observe,
-            lambda: self._trim_heap(shell.view()),
+            lambda: self._trim_heap(shell),
         ]
         self._reporter.follow(shell)
         self._shell = shell
@@ -246,13 +246,15 @@ class _Daemon:
         run_folder = folders.make_run_folder(spec.path, host)  # no stop may come between these two
         self._supervisor.own(run_folder, [control_socket], deployment=spec.name, host=host)
 
-    def _trim_heap(self, view: View) -> None:
-        """Give back the memory that a launch has used, once for each generation that serves."""
+    def _trim_heap(self, shell: Shell) -> None:
+        """Give back the memory that a launch or a reload has used, once all serves again."""
+        view = shell.view()
         placed = [each for each in view.replicas if each.head]
         generations = [view.generation, *(each.generation for each in placed)]
+        work = generations, shell.node.member.persistent.reloads[-1:]
         is_steady = view.state == "serving" and all(each.state == "serving" for each in placed)
-        if is_steady and generations != self._trimmed_for:
-            self._trimmed_for = generations
+        if is_steady and work != self._trimmed_for:
+            self._trimmed_for = work
             self._trimmer.trim_soon()
 
     def _on_request(self, line: str, connection: socket.socket) -> None:
