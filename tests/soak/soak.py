@@ -19,8 +19,7 @@ from trtd._core.config import HEARTBEAT, PROBE_INTERVAL
 FALSE_UNREADY = max(SHORT_TIMEOUTS["drain_delay"], PROBE_INTERVAL) + HEARTBEAT
 _SAMPLES_UNDER_LOAD = 30
 _WARM_UP_ROUNDS = 3
-_WARM_UP_UPDATES = 4  # a daemon keeps the models of the target, its fallback and two more
-_WARM_UP_RELOADS = 10  # as many as a member keeps records of
+_WARM_UP_UPDATES = 10  # a member keeps so many reloads, and one with no change takes less room
 
 
 class Soak:
@@ -117,7 +116,7 @@ class Soak:
         return status
 
     def _warm_up(self, status, witness):
-        """Have each daemon explain a rank's crash, and fill what it keeps of the last reloads."""
+        """Have each daemon explain a crash, fill its record of reloads, and serve a bundle."""
 
         def play(*steps):
             return self._come_through(Episode(steps), status, witness)[0]
@@ -137,9 +136,7 @@ class Soak:
         self._complain([f"The daemon of {name} could not be warmed up." for name in cold])
         for _ in range(_WARM_UP_UPDATES):
             status = play(kinds.step("update"))
-        reload = kinds.step("reload-unchanged")
-        for _ in range(_WARM_UP_RELOADS):
-            status = play(reload)
+        status = play(kinds.step("bundle"))
         self._is_counting = self._is_warm = True
         return status
 
