@@ -9,11 +9,6 @@ _BY_FILE = {
         "test_the_head_is_removed_and_comes_back_as_a_new_first_host",
         "test_the_role_goes_back_to_0_2_0_and_leaves_it_with_one_load_each",
     ],
-    "cluster/test_daemon_restarts.py": [
-        "test_a_keeper_that_is_killed_under_a_successor_leaves_nothing[vllm]",
-        "test_a_reload_goes_on_to_its_end[vllm]",
-        "test_a_spare_takes_over_from_a_daemon_that_cannot_come_back[vllm]",
-    ],
     "cluster/test_deaths.py": ["test_a_killed_process_is_named_and_replaced[mpi]"],
     "cluster/test_drain.py": [
         "test_requests_in_flight_finish_whole[grpc-llm-no-counter]",
