@@ -7,7 +7,7 @@ import asyncio
 import contextlib
 import contextvars
 import threading
-from collections.abc import Callable, Coroutine, Iterator
+from collections.abc import Awaitable, Callable, Coroutine, Iterator
 from typing import Any, Generic, TypeVar
 
 from trtd._findings import ConditionError, Finding
@@ -38,6 +38,25 @@ def in_thread(function: Callable[[], T]) -> "asyncio.Future[T]":
 
     threading.Thread(target=contextvars.copy_context().run, args=[work], daemon=True).start()
     return future
+
+
+async def with_timeout(work: Awaitable[T], seconds: float | None) -> T:
+    """Return the work's result, or cancel it after those seconds and raise asyncio.TimeoutError.
+
+    Before Python 3.12, asyncio.wait_for ignores a cancellation that comes just as the work ends.
+    A task that loops would then go on for ever, and so would the stop that waits for it.
+    """
+    inner = asyncio.ensure_future(work)
+    # The error of a caller that is cancelled goes to nobody, and asyncio is not to log it.
+    inner.add_done_callback(lambda _: inner.cancelled() or inner.exception())
+    try:
+        await asyncio.wait([inner], timeout=seconds)
+    finally:
+        if is_unfinished := inner.cancel():
+            await asyncio.wait([inner])
+    if is_unfinished and inner.cancelled():
+        raise asyncio.TimeoutError
+    return inner.result()
 
 
 class RepeatedCall(Generic[T]):

@@ -15,7 +15,7 @@ from tests.alerts import shipped
 from tests.hosts import needs, waiting
 from tests.inprocess.stand_in_supervisor import StandInSupervisor
 from tests.test_manual import anchors
-from trtd._aio import Tasks
+from trtd._aio import Tasks, with_timeout
 from trtd._causes import Cause
 from trtd._core.persistent_state import PersistentState, Quarantined, Running
 from trtd._daemon.metrics import Metrics
@@ -107,7 +107,7 @@ def families_of(folder, keys):
         assert crashes == []
         return metrics.text().decode()
 
-    text = asyncio.run(asyncio.wait_for(scrape(), waiting.TIMEOUT))
+    text = asyncio.run(with_timeout(scrape(), waiting.TIMEOUT))
     return list(text_string_to_metric_families(text))
 
 

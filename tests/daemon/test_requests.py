@@ -14,7 +14,7 @@ import pytest
 from tests import free_ports
 from tests.hosts import waiting
 from tests.inprocess.stand_in_supervisor import StandInSupervisor
-from trtd._aio import Tasks
+from trtd._aio import Tasks, with_timeout
 from trtd._core import events
 from trtd._daemon import connection_limits, protocol
 from trtd._daemon.client import ControlClient, NoDaemonError
@@ -40,7 +40,7 @@ def with_server(folder, answer, scenario):
         await tasks.cancel()
         assert crashes == []
 
-    asyncio.run(asyncio.wait_for(run(), waiting.TIMEOUT))
+    asyncio.run(with_timeout(run(), waiting.TIMEOUT))
 
 
 @pytest.mark.parametrize("size", [0, 250_000, 20 << 20])
@@ -119,7 +119,7 @@ def test_requests_for_the_inventory_share_a_survey_with_the_state_machines(folde
         assert all(inventory.gpus for inventory in await asking)
         assert len(surveys) == 2  # the one under way, and one that began after the requests
 
-    asyncio.run(asyncio.wait_for(scenario(), waiting.TIMEOUT))
+    asyncio.run(with_timeout(scenario(), waiting.TIMEOUT))
 
 
 _BREAK = """

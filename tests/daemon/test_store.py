@@ -8,6 +8,7 @@ from pathlib import Path
 import msgspec
 import pytest
 
+from trtd._aio import with_timeout
 from trtd._core.persistent_state import PersistentState
 from trtd._daemon import records
 from trtd._daemon.store import Store
@@ -100,7 +101,7 @@ def test_what_cannot_be_saved_is_kept_and_saved_later(tmp_path):
             pass
         keeping.cancel()
 
-    asyncio.run(asyncio.wait_for(scenario(), 60))
+    asyncio.run(with_timeout(scenario(), 60))
     assert loaded(tmp_path / "state/host").persistent.drained
     assert records.read_incidents(tmp_path / "state/host/incidents") == [incident]
 

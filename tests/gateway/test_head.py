@@ -12,6 +12,7 @@ from tests.gateway import stand_in_triton
 from tests.gateway.stand_in_triton import AWAIT_CLOSE, ensemble
 from tests.gateway.support import tokenizer_folder
 from tests.hosts import waiting
+from trtd._aio import with_timeout
 from trtd._api import daemons
 from trtd._cli.trtctl import main as trtctl
 from trtd._core.view import Endpoints
@@ -46,7 +47,7 @@ def test_a_new_generation_ends_the_requests_to_a_silent_head(says):
     with stand_in_triton.running() as old, stand_in_triton.running() as new:
         old.serve(ensemble(), says=[*says, AWAIT_CLOSE])
         new.serve(ensemble("tensorrt_llm_bls"))
-        asyncio.run(asyncio.wait_for(scene(old, new), waiting.TIMEOUT))
+        asyncio.run(with_timeout(scene(old, new), waiting.TIMEOUT))
 
 
 @pytest.fixture

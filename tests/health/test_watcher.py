@@ -8,6 +8,7 @@ from dataclasses import replace
 from tests import repositories
 from tests.host.support import TIMEOUT, in_loop, until
 from tests.planning.support import spec
+from trtd._aio import with_timeout
 from trtd._servers.triton.health import watcher
 from trtd._servers.triton.repository.model import read_model
 from trtd._spec.schema import Ports
@@ -45,5 +46,5 @@ async def test_the_first_token_waits_for_the_http_port_which_triton_opens_later(
         assert not first.done()
 
         sockets["http"].listen()
-        assert await asyncio.wait_for(first, TIMEOUT) is None
+        assert await with_timeout(first, TIMEOUT) is None
         await signs.aclose()

@@ -18,6 +18,7 @@ from tests.mesh.support import (
     monitor_event,
     new_key,
 )
+from trtd._aio import with_timeout
 from trtd._mesh import link, sockets, transport, wire
 
 HANDSHAKE_OVER = zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED
@@ -258,7 +259,7 @@ async def test_a_command_asks_the_successor_of_a_daemon_that_ends_under_its_ques
             await until(lambda: asked)
             await hosts.stop(first)
             assert await hosts.add(WORKER).mesh.listen(answer) is None
-            assert await asyncio.wait_for(command, TIMEOUT) == b"HI"
+            assert await with_timeout(command, TIMEOUT) == b"HI"
     assert asked == [b"hi"] * 2
 
 
@@ -277,10 +278,10 @@ async def test_a_slow_answer_holds_up_neither_other_questions_nor_messages():
         slow = asyncio.create_task(head.mesh.ask(WORKER, b"slow"))
         assert await worker.mesh.listen(answer) is None
         await until(lambda: asked)
-        assert await asyncio.wait_for(head.mesh.ask(WORKER, b"quick"), TIMEOUT) == b"QUICK"
+        assert await with_timeout(head.mesh.ask(WORKER, b"quick"), TIMEOUT) == b"QUICK"
         await head.talk_with(worker)
         go_on.set()
-        assert await asyncio.wait_for(slow, TIMEOUT) == b"SLOW"
+        assert await with_timeout(slow, TIMEOUT) == b"SLOW"
 
 
 @in_loop

@@ -17,6 +17,7 @@ from tests.host.support import until
 from tests.hosts.waiting import TIMEOUT
 from tests.planning import support
 from tests.stand_ins.openai_http import HttpSwitches
+from trtd._aio import with_timeout
 from trtd._servers import probe_rules, watching
 from trtd._servers.huggingface.options import Options
 from trtd._servers.openai import progress
@@ -70,7 +71,7 @@ class Scene:
         async def running():
             async with aiohttp.ClientSession() as self.session:
                 try:
-                    await asyncio.wait_for(test(), 2 * TIMEOUT)
+                    await with_timeout(test(), 2 * TIMEOUT)
                 finally:
                     for task in self._tasks:
                         task.cancel()

@@ -12,6 +12,7 @@ from pathlib import Path
 
 import msgspec
 
+from trtd._aio import with_timeout
 from trtd._api import check, collective, daemons, incidents, waiting
 from trtd._api.polling import Narrator
 from trtd._causes import Cause
@@ -238,7 +239,7 @@ async def _time_requests(endpoints: Endpoints, probe: Probe, env: Mapping[str, s
     try:
         for _ in range(_REQUESTS):
             started = time.monotonic()
-            await asyncio.wait_for(prober.ask(probe), _REQUEST_SECONDS)
+            await with_timeout(prober.ask(probe), _REQUEST_SECONDS)
             seconds.append(time.monotonic() - started)
     except (ProbeError, asyncio.TimeoutError) as error:
         why = (

@@ -8,7 +8,7 @@ from typing import TypeVar
 
 import msgspec
 
-from trtd._aio import Tasks, in_thread
+from trtd._aio import Tasks, in_thread, with_timeout
 from trtd._causes import Cause
 from trtd._collective.messages import HostProgress, Order
 from trtd._core import events, node
@@ -75,7 +75,7 @@ class RequestHandlers:
         host = self._shell.host
         with contextlib.suppress(asyncio.TimeoutError):
             naming = in_thread(lambda: askers.at_socket(user, host, claimed))
-            return await asyncio.wait_for(naming, _NAME_SECONDS)
+            return await with_timeout(naming, _NAME_SECONDS)
         return protocol.Asker(user=str(user), machine=host)
 
     async def _answer_member(self, data: bytes) -> bytes:
@@ -94,7 +94,7 @@ class RequestHandlers:
             _log_asker(asker, what)
         try:
             answering = self._answer(request, question.trusted, asker)
-            return await asyncio.wait_for(answering, question.seconds)
+            return await with_timeout(answering, question.seconds)
         except asyncio.TimeoutError as error:
             message, remedy = "This host's trtd took too long to answer.", "Check that host's load."
             raise refusal(Cause.HOST_STALLED, message, remedy, shell.host) from error
@@ -112,7 +112,7 @@ class RequestHandlers:
             asking = retrying.ask(
                 self._shell, host, request, _PEER_SECONDS, trusted=trusted, asker=asker
             )
-            return await asyncio.wait_for(asking, _RESTART_SECONDS)
+            return await with_timeout(asking, _RESTART_SECONDS)
         except (OSError, asyncio.TimeoutError) as error:
             remedy = "See `trtctl status`. If it runs, check the network, or run this on that host."
             raise refusal(

@@ -8,7 +8,7 @@ import contextlib
 import socket
 from collections.abc import Callable
 
-from trtd._aio import Tasks, in_thread
+from trtd._aio import Tasks, in_thread, with_timeout
 from trtd._core.member.state import Member
 from trtd._core.view import View
 from trtd._daemon.store import Warn
@@ -74,7 +74,7 @@ class HealthServer:
         with connection, contextlib.suppress(OSError, asyncio.TimeoutError):
             connection.setblocking(False)
             sending = asyncio.get_running_loop().sock_sendall(connection, self._response(line))
-            await asyncio.wait_for(sending, _DEADLINE)
+            await with_timeout(sending, _DEADLINE)
 
     def _response(self, line: str) -> bytes:
         method, path = health.parse(line)

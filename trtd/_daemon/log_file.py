@@ -7,7 +7,7 @@ import os
 from functools import partial
 from pathlib import Path
 
-from trtd._aio import in_thread
+from trtd._aio import in_thread, with_timeout
 from trtd._runtime import logs
 
 NAME = "daemon.log"
@@ -43,7 +43,7 @@ class LogFile:
 
     async def flush(self) -> None:
         with contextlib.suppress(asyncio.TimeoutError):
-            await asyncio.wait_for(self._write(), _FLUSH_SECONDS)
+            await with_timeout(self._write(), _FLUSH_SECONDS)
 
     async def _write(self) -> None:
         async with self._writing:

@@ -9,6 +9,7 @@ from typing import TypeVar
 import msgspec
 import zmq.asyncio
 
+from trtd._aio import with_timeout
 from trtd._causes import Cause
 from trtd._daemon import askers, protocol
 from trtd._daemon.client import ControlClient, NoDaemonError
@@ -107,7 +108,7 @@ class MeshClient(ControlClient):
         )
         try:
             asking = transport.ask_through_restarts(context, self.key, host, self.port, question)
-            data = await asyncio.wait_for(asking, seconds)
+            data = await with_timeout(asking, seconds)
         except (OSError, asyncio.TimeoutError) as error:
             raise TrtdError(self._silence(host)) from error
         return protocol.body_of(data, answer)

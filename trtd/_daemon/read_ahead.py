@@ -13,7 +13,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
-from trtd._aio import Tasks, in_thread
+from trtd._aio import Tasks, in_thread, with_timeout
 from trtd._core import events
 from trtd._core.member.state import Member
 from trtd._core.targets import LaunchConfig
@@ -86,7 +86,7 @@ class ReadAheadManager:
                 # A reload waits for the first pass, and a file system may hang.
                 passing = self._go_through(wanted, progress, stop, is_first=not number)
                 with contextlib.suppress(asyncio.TimeoutError, TrtdError, OSError):
-                    await asyncio.wait_for(passing, shell.spec.timeouts.load)
+                    await with_timeout(passing, shell.spec.timeouts.load)
             finally:
                 stop.set()
             self._tell(ReadAhead(key=wanted.key, percent=progress.percent, is_reading=False))

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import structlog
 
-from trtd._aio import Tasks, in_thread
+from trtd._aio import Tasks, in_thread, with_timeout
 from trtd._causes import Cause
 from trtd._core import events, summaries
 from trtd._core.messages import Outcome
@@ -128,7 +128,7 @@ class _Daemon:
         )
         if Cause.ALREADY_RUNNING not in causes and not is_on_trial:
             with contextlib.suppress(OSError, UnicodeError, asyncio.TimeoutError):
-                await asyncio.wait_for(in_thread(lambda: self._record(outcome)), _RETRY_INTERVAL)
+                await with_timeout(in_thread(lambda: self._record(outcome)), _RETRY_INTERVAL)
         await self._log_file.flush()
         return records.EXIT_STATUS[outcome.state]
 
@@ -229,7 +229,7 @@ class _Daemon:
 
         seconds = _DISK_SECONDS if setup.is_inherited and not is_on_trial else None
         try:
-            return await asyncio.wait_for(in_thread(load), seconds)
+            return await with_timeout(in_thread(load), seconds)
         except asyncio.TimeoutError:
             return Store(folder)
 

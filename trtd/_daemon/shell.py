@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Mapping
 
 import msgspec
 
-from trtd._aio import Tasks
+from trtd._aio import Tasks, with_timeout
 from trtd._core import actions, events, node, targets
 from trtd._core.checkpoint import resuming
 from trtd._core.config import HEARTBEAT, RESTART_GRACE, Config, endpoints_of
@@ -227,7 +227,7 @@ class Shell:
             asker=asker,
         )
         try:
-            return await asyncio.wait_for(self.mesh_manager.ask(host, question, key), seconds)
+            return await with_timeout(self.mesh_manager.ask(host, question, key), seconds)
         except asyncio.TimeoutError as error:
             raise OSError from error
 

@@ -8,7 +8,7 @@ from functools import partial
 
 import msgspec
 
-from trtd._aio import in_thread
+from trtd._aio import in_thread, with_timeout
 from trtd._causes import Cause
 from trtd._core.reload.messages import Candidate
 from trtd._findings import ConditionError, Finding, TrtdError, errors, refusal
@@ -75,7 +75,7 @@ async def settings(old: Spec, host: str) -> StagedSettings:
         return StagedSettings(spec, keys.read(spec.key_file) if spec.has_mesh else None)
 
     try:
-        return await asyncio.wait_for(in_thread(read), _DEADLINE)
+        return await with_timeout(in_thread(read), _DEADLINE)
     except asyncio.TimeoutError as error:
         message = f"Reading the spec and the key has taken more than {_DEADLINE:g} s."
         remedy = "Check the file system that holds them."
@@ -100,7 +100,7 @@ async def survey(spec: Spec, host: str, revision: str, own: Occupied) -> StagedM
 async def snapshot_of(find: Callable[[], ModelSnapshot]) -> ModelSnapshot:
     """Run `find` in a thread, with a deadline. Raises TrtdError."""
     try:
-        return await asyncio.wait_for(in_thread(find), _MODEL_DEADLINE)
+        return await with_timeout(in_thread(find), _MODEL_DEADLINE)
     except asyncio.TimeoutError as error:
         message = f"Reading the model's files has taken more than {_MODEL_DEADLINE:g} s."
         raise refusal(
@@ -118,7 +118,7 @@ async def inventory_for(spec: Spec, host: str, snapshot: ModelSnapshot, own: Occ
 async def is_intact(snapshot: ModelSnapshot | None) -> bool:
     """Whether the snapshot's files are unchanged. Files that are only slow to answer count so."""
     try:
-        return bool(snapshot and await asyncio.wait_for(in_thread(snapshot.intact), _DEADLINE))
+        return bool(snapshot and await with_timeout(in_thread(snapshot.intact), _DEADLINE))
     except asyncio.TimeoutError:
         return True
     except TrtdError:
@@ -129,7 +129,7 @@ async def has_drifted(spec: Spec, host: str, in_use: ModelSnapshot) -> bool:
     """Whether the model's files differ from those in use. In doubt they do, and a reload tells."""
     looking = in_thread(lambda: snapshots.read(snapshots.for_launch(spec, in_use, host)))
     try:
-        found = await asyncio.wait_for(looking, _DRIFT_DEADLINE)
+        found = await with_timeout(looking, _DRIFT_DEADLINE)
     except (TrtdError, asyncio.TimeoutError):
         return True
     # A host that was told its commit by the others has never asked the hub what a branch names.

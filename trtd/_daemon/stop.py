@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 from collections.abc import Callable, Iterable
 
-from trtd._aio import Tasks
+from trtd._aio import Tasks, with_timeout
 from trtd._causes import Cause
 from trtd._core.view import View
 from trtd._daemon import protocol, retrying
@@ -65,7 +65,7 @@ class Stopper:
         if self._running:
             await asyncio.wait([self._running])
             with contextlib.suppress(asyncio.TimeoutError):
-                await asyncio.wait_for(self._fetched.wait(), _FETCH_SECONDS)
+                await with_timeout(self._fetched.wait(), _FETCH_SECONDS)
         if self._is_asked:
             await asyncio.sleep(_REPLY_SECONDS)
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
 
-from trtd._aio import in_thread
+from trtd._aio import in_thread, with_timeout
 from trtd._causes import Cause
 from trtd._core.incidents import Incident, newer
 from trtd._core.persistent_state import PersistentState
@@ -84,7 +84,7 @@ class Store:
     async def flush(self) -> bool:
         """Wait briefly for the writes, and return whether all is on disk."""
         with contextlib.suppress(asyncio.TimeoutError):
-            await asyncio.wait_for(self._saved.wait(), _DEADLINE)
+            await with_timeout(self._saved.wait(), _DEADLINE)
         return self._saved.is_set()
 
     async def incidents(self) -> list[Incident]:

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Iterable
 
-from trtd._aio import in_thread
+from trtd._aio import in_thread, with_timeout
 from trtd._host import network
 
 _SECONDS = 1.0
@@ -12,7 +12,7 @@ _SECONDS = 1.0
 async def all_refused(host: str, ports: Iterable[int]) -> bool:
     """Whether the host refuses a connection at each port. Silence proves nothing, and is False."""
     try:
-        return await asyncio.wait_for(_all_refused(host, ports), _SECONDS)
+        return await with_timeout(_all_refused(host, ports), _SECONDS)
     except (OSError, asyncio.TimeoutError):
         return False
 

@@ -7,6 +7,7 @@ import os
 import signal
 from collections.abc import Callable, Mapping
 
+from trtd._aio import with_timeout
 from trtd._host import pidfd, procfs
 
 
@@ -30,7 +31,7 @@ class Process:
 
     async def exits_within(self, seconds: float) -> bool:
         with contextlib.suppress(asyncio.TimeoutError):
-            await asyncio.wait_for(self.exited.wait(), seconds)
+            await with_timeout(self.exited.wait(), seconds)
         return self.exited.is_set()
 
     def has_exited(self) -> bool:

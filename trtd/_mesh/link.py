@@ -9,7 +9,7 @@ import msgspec
 import zmq
 import zmq.asyncio
 
-from trtd._aio import in_thread
+from trtd._aio import in_thread, with_timeout
 from trtd._causes import Cause
 from trtd._core import events
 from trtd._findings import Finding
@@ -105,7 +105,7 @@ class Link:
     async def _why_refused(self, address: str) -> Finding | None:
         """Tell a wrong key from another program on the port. Both just close the connection."""
         try:
-            greeting = await asyncio.wait_for(_greeting(address, self._port), _GREETING_TIMEOUT)
+            greeting = await with_timeout(_greeting(address, self._port), _GREETING_TIMEOUT)
         except ConnectionRefusedError:
             return None
         except (OSError, EOFError, asyncio.TimeoutError):

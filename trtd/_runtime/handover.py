@@ -10,7 +10,7 @@ from pathlib import Path
 
 import msgspec
 
-from trtd._aio import in_thread
+from trtd._aio import in_thread, with_timeout
 from trtd._causes import Cause
 from trtd._core import events
 from trtd._findings import TrtdError, refusal
@@ -100,7 +100,7 @@ async def _look(path: Path) -> RunningKeeper | None:
     with contextlib.ExitStack() as opened:
         opened.callback((connection := _connect(path)).close)
         connection.send("look")
-        if (snapshot := await asyncio.wait_for(connection.receive(), _ANSWER_DEADLINE)) is None:
+        if (snapshot := await with_timeout(connection.receive(), _ANSWER_DEADLINE)) is None:
             raise ConnectionError if path.exists() else FileNotFoundError  # noqa: ASYNC240
         for descriptor in snapshot["descriptors"]:
             opened.callback(os.close, descriptor)
@@ -133,7 +133,7 @@ async def _end(prefix: str) -> None:
         contextlib.closing(_connect(Path(prefix + keeper.SOCKET))) as connection,
     ):
         connection.send("end")
-        await asyncio.wait_for(connection.receive(), _END_DEADLINE)  # it closes at its exit
+        await with_timeout(connection.receive(), _END_DEADLINE)  # it closes at its exit
     await in_thread(lambda: keeper.remove_files(prefix))
 
 

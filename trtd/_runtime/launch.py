@@ -9,7 +9,7 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from trtd._aio import Tasks, in_thread
+from trtd._aio import Tasks, in_thread, with_timeout
 from trtd._core import actions, events
 from trtd._findings import TrtdError
 from trtd._runtime import faults, keeper_lease, keeper_reports, logs, manifest, rank_orders
@@ -201,7 +201,7 @@ class Launch:
         """Return the logs' folder. If the disk fails or is slow, they go to /dev/shm."""
         making = in_thread(lambda: self.context.make_logs(self.context.log_root))
         try:
-            folder = await asyncio.wait_for(making, _LOG_DEADLINE)
+            folder = await with_timeout(making, _LOG_DEADLINE)
         except (OSError, asyncio.TimeoutError) as error:
             self._on_logs_lost(error if isinstance(error, OSError) else OSError())
             return self.context.scratch.folder
@@ -315,7 +315,7 @@ class Launch:
         await self._tasks.cancel()
         if self._following:  # a keeper that ends would not send the rest of a long history
             with contextlib.suppress(asyncio.TimeoutError):
-                await asyncio.wait_for(self._caught_up.wait(), _LAST_REPORTS)
+                await with_timeout(self._caught_up.wait(), _LAST_REPORTS)
         await self._keeper.end()
         if self._following:
             await asyncio.wait([self._following], timeout=_LAST_REPORTS)

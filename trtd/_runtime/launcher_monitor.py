@@ -5,6 +5,7 @@ import contextlib
 from collections.abc import Callable
 from dataclasses import replace
 
+from trtd._aio import with_timeout
 from trtd._core import events
 from trtd._runtime import faults, keeper_reports
 from trtd._runtime.faults import LocalFault
@@ -66,7 +67,7 @@ class LauncherMonitor:
             flushed = self._flushing.setdefault(first, asyncio.Event())
             self._keeper.send("flush", rank=first)
             with contextlib.suppress(asyncio.TimeoutError):
-                await asyncio.wait_for(flushed.wait(), _FLUSH_DEADLINE)
+                await with_timeout(flushed.wait(), _FLUSH_DEADLINE)
 
     def stop_flushing(self) -> None:
         """End every wait for a flush, since the keeper has gone."""

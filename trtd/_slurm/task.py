@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from trtd._aio import Tasks, in_thread
+from trtd._aio import Tasks, in_thread, with_timeout
 from trtd._causes import Cause
 from trtd._core import view
 from trtd._daemon import log
@@ -140,7 +140,7 @@ class _Task:
             reason = _CANNOT_SERVE if state == "refused" else "The restart budget is spent."
             self._end(state or "failed", reason, *findings)
         with contextlib.suppress(asyncio.TimeoutError):
-            await asyncio.wait_for(self._stop.wait(), policy.SIGNAL_GRACE_SECONDS)
+            await with_timeout(self._stop.wait(), policy.SIGNAL_GRACE_SECONDS)
             return
         death = _death(self._node, ended.how, member.folder / LOG_FILE)
         log.finding(death)
@@ -297,7 +297,7 @@ async def _in_folder(work: Callable[[], T]) -> T | None:
     None of those may hold up a stop or a restart.
     """
     with contextlib.suppress(OSError, UnicodeError, asyncio.TimeoutError):
-        return await asyncio.wait_for(in_thread(work), _FOLDER_SECONDS)
+        return await with_timeout(in_thread(work), _FOLDER_SECONDS)
     return None
 
 

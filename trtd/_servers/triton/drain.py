@@ -15,7 +15,7 @@ import socket
 from collections.abc import Sequence
 from functools import partial
 
-from trtd._aio import Tasks, in_thread
+from trtd._aio import Tasks, in_thread, with_timeout
 from trtd._core.config import DRAIN_MARGIN
 from trtd._host import network
 from trtd._host.process import Process
@@ -41,7 +41,7 @@ async def drain(
             with contextlib.suppress(OSError, asyncio.TimeoutError):
                 own.append(connection := opened.enter_context(socket.socket()))
                 connecting = _connect(connection, watcher.server_name, ports.http, held)
-                await asyncio.wait_for(connecting, _HOLD_DEADLINE)
+                await with_timeout(connecting, _HOLD_DEADLINE)
         server.send_signal(signal.SIGTERM)
         closing = tasks.start(_close_idle(server, ports, watcher, own))
         opened.callback(closing.cancel)

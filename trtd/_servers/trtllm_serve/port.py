@@ -8,6 +8,7 @@ import contextlib
 from collections.abc import Callable
 from pathlib import Path
 
+from trtd._aio import with_timeout
 from trtd._causes import Cause
 from trtd._findings import Finding
 from trtd._host import ports
@@ -42,7 +43,7 @@ async def wait_for(address: str, port: int, tell: Callable[[Finding], None]) -> 
         )
     )
     with contextlib.suppress(asyncio.TimeoutError):
-        await asyncio.wait_for(_until_unused(address, port), _LONGEST_WAIT)
+        await with_timeout(_until_unused(address, port), _LONGEST_WAIT)
 
 
 async def _until_unused(address: str, port: int) -> None:

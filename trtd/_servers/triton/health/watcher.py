@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
-from trtd._aio import in_thread
+from trtd._aio import in_thread, with_timeout
 from trtd._core.config import PROBE_INTERVAL
 from trtd._host import network
 from trtd._planning.model_facts import Probe, Tensor
@@ -71,9 +71,9 @@ class TritonWatcher(SamplingWatcher[progress.ProgressTracker, CounterSample]):
             return Activity.BUSY
         try:
             # The first may wait out a stall. The second takes as long as an iteration does.
-            await asyncio.wait_for(self._wait_for_answer(), _PROBE_DEADLINE_IN_STOP)
+            await with_timeout(self._wait_for_answer(), _PROBE_DEADLINE_IN_STOP)
             began = monotonic()
-            await asyncio.wait_for(self._wait_for_answer(), _PROBE_DEADLINE_IN_STOP)
+            await with_timeout(self._wait_for_answer(), _PROBE_DEADLINE_IN_STOP)
         except asyncio.TimeoutError:
             return Activity.BUSY
         latency = monotonic() - began
