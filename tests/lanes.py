@@ -19,7 +19,6 @@ from tests import pythons
 
 QUICK = "not (cluster or hosts or hub or index or vllm or dashboard)"
 _BRIEFLY = ["-q", "--durations=5", "--hypothesis-profile=ci"]  # a profile that minds no slowness
-_QUICK_PYTEST = [sys.executable, "-m", "pytest", *_BRIEFLY, "-m", QUICK]
 # These only compute, so one Python is enough, and they can wait for ever for a core. Any other
 # test may meet a real deadline, its own or trtd's, and gets a share that is enough for that.
 COMPUTING = [
@@ -78,22 +77,26 @@ def other_steps():
 
 
 def _quick_step(version, python, markers):
-    pytest = [str(python), "-m", "pytest", "-p", "tests.pythons", *_BRIEFLY, "-m", markers]
-    return Step(f"Python {version}: quick tests", [*pytest, *_without(COMPUTING)], MODEST)
+    command = _quick(["-p", "tests.pythons", *_without(COMPUTING)], python, markers)
+    return Step(f"Python {version}: quick tests", command, MODEST)
 
 
 def computing_steps():
     """A lane of their own, since the other quick tests take as long as the clusters do."""
-    return [Step(f"Python {pythons.THIS}: tests that compute", [*_QUICK_PYTEST, *COMPUTING], IDLE)]
+    return [Step(f"Python {pythons.THIS}: tests that compute", _quick(COMPUTING), IDLE)]
 
 
 def quick_lanes():
     """Most quick tests wait more than they compute, so all these lanes fit on two cores."""
     return [
-        [Step("other quick tests", [*_QUICK_PYTEST, *_without([*COMPUTING, *WAITING])])],
-        [Step("tests that wait for daemons and processes", [*_QUICK_PYTEST, *WAITING])],
-        [Step("tests that compute", [*_QUICK_PYTEST, *COMPUTING], MODEST)],
+        [Step("other quick tests", _quick(_without([*COMPUTING, *WAITING])))],
+        [Step("tests that wait for daemons and processes", _quick(WAITING))],
+        [Step("tests that compute", _quick(COMPUTING), MODEST)],
     ]
+
+
+def _quick(arguments, python=sys.executable, markers=QUICK):
+    return [str(python), "-m", "pytest", *_BRIEFLY, "-m", markers, *arguments]
 
 
 def _module(name):

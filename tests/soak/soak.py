@@ -14,12 +14,12 @@ from tests.soak.scene import Scene, until
 from tests.soak.series import Ends, Episode, Sort
 from tests.soak.witness import Witness, slot_name
 from trtd._core.config import HEARTBEAT, PROBE_INTERVAL
+from trtd._core.reload.outcome import KEPT_RECORDS
 
 # A head that stops is not ready, and serves for `drain_delay`. Else the next probe tells it.
 FALSE_UNREADY = max(SHORT_TIMEOUTS["drain_delay"], PROBE_INTERVAL) + HEARTBEAT
 _SAMPLES_UNDER_LOAD = 30
 _WARM_UP_ROUNDS = 3
-_WARM_UP_UPDATES = 10  # a member keeps so many reloads, and one with no change takes less room
 
 
 class Soak:
@@ -134,7 +134,7 @@ class Soak:
                 break
             status = play(kinds.step("restart"))  # which spreads the replicas anew
         self._complain([f"The daemon of {name} could not be warmed up." for name in cold])
-        for _ in range(_WARM_UP_UPDATES):
+        for _ in range(KEPT_RECORDS):  # of updates, since a reload with no change takes less room
             status = play(kinds.step("update"))
         status = play(kinds.step("bundle"))
         self._is_counting = self._is_warm = True

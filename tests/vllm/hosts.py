@@ -4,6 +4,8 @@ import json
 import os
 from pathlib import Path
 
+import msgspec
+
 from tests.hosts.deployment import USER, Unit
 from tests.vllm.client import Client
 from tests.vllm.scenarios import Gang
@@ -55,7 +57,7 @@ class Chat(Unit):
             **keys,
             "declared_gpus": ["cpu"],
         }
-        self.share_spec("".join(f"{key} = {json.dumps(value)}\n" for key, value in keys.items()))
+        self.share_spec(msgspec.toml.encode(keys).decode())
         variables = "".join(f"Environment={name}={value}\n" for name, value in ON_CPUS.items())
         for host in self.hosts:
             host.write(OPTIONS_FILE, json.dumps(OPTIONS))

@@ -273,31 +273,26 @@ class RequestHandlers:
         return self._stopper.progress()
 
     async def _of_files(self, request: protocol.OfFiles | protocol.KeepLastLines) -> object:
-        work = self._work_on_files(request)
-        answer = await self._from_disk(lambda: in_thread(work))
-        if isinstance(request, protocol.GetFile):  # a bundle's files are the largest answers
-            self._trimmer.trim_soon()
-        return answer
-
-    def _work_on_files(
-        self, request: protocol.OfFiles | protocol.KeepLastLines
-    ) -> Callable[[], object]:
-        """Return the work that answers the request, which blocks."""
         shell = self._shell
         in_use = [
             (each.context.spec.replica, each.context.generation.number, each.log_folder)
             for each in shell.launches()
         ]
         files = HostFiles(shell.spec, shell.store.folder, self._seen_secrets(), in_use)
+        work: Callable[[], object]
         match request:
             case protocol.ListFiles():
-                return files.listing
+                work = files.listing
             case protocol.GetFile(name):
-                return partial(files.read, name)
+                work = partial(files.read, name)
             case protocol.GetLastLines():
-                return partial(last_lines.read, files.folder)
+                work = partial(last_lines.read, files.folder)
             case protocol.KeepLastLines(lines):
-                return partial(last_lines.write, files.folder, lines)
+                work = partial(last_lines.write, files.folder, lines)
+        answer = await self._from_disk(lambda: in_thread(work))
+        if isinstance(request, protocol.GetFile):  # a bundle's files are the largest answers
+            self._trimmer.trim_soon()
+        return answer
 
     async def _from_disk(self, read: Callable[[], Awaitable[T]]) -> T:
         """Read, unless too many reads run: on a file system that hangs, each keeps a thread."""

@@ -84,8 +84,6 @@ class _Daemon:
         self._own_faults: set[str] = set()  # those that are logged and shown, by `log.origin`
         self._shell: Shell | None = None
         self._stopper: Stopper
-        self._trimmer = heap.Trimmer()
-        self._trimmed_for: object = None  # the last generations that served, and the last reload
         self._ended: asyncio.Future[Outcome] = asyncio.get_running_loop().create_future()
 
     async def run(self) -> int:
@@ -181,7 +179,8 @@ class _Daemon:
 
         shell = Shell(spec, host, store, tasks, self._supervisor)
         self._stopper = Stopper(shell, tasks, self._on_signal)
-        handlers = RequestHandlers(shell, tasks, self._stopper, self._trimmer)
+        trimmer = heap.Trimmer()
+        handlers = RequestHandlers(shell, tasks, self._stopper, trimmer)
         metrics = Metrics(shell)
         copies = Copies(shell, tasks)
         shell.mesh_manager.answer = handlers.answer_member
@@ -203,7 +202,7 @@ class _Daemon:
         shell.observers += [
             metrics.observe,
             ReadAheadManager(shell, tasks).observe,
-            lambda: self._trim_heap(shell),
+            partial(_trim_heap, shell, trimmer),
         ]
         self._reporter.follow(shell)
         self._shell = shell
@@ -245,17 +244,6 @@ class _Daemon:
         control_socket = await in_thread(make_path)
         run_folder = folders.make_run_folder(spec.path, host)  # no stop may come between these two
         self._supervisor.own(run_folder, [control_socket], deployment=spec.name, host=host)
-
-    def _trim_heap(self, shell: Shell) -> None:
-        """Give back the memory that a launch or a reload has used, once all serves again."""
-        view = shell.view()
-        placed = [each for each in view.replicas if each.head]
-        generations = [view.generation, *(each.generation for each in placed)]
-        work = generations, shell.node.member.persistent.reloads[-1:]
-        is_steady = view.state == "serving" and all(each.state == "serving" for each in placed)
-        if is_steady and work != self._trimmed_for:
-            self._trimmed_for = work
-            self._trimmer.trim_soon()
 
     def _on_request(self, line: str, connection: socket.socket) -> None:
         assert self._health  # none is passed on before the first verdicts
@@ -325,6 +313,15 @@ class _Daemon:
             findings=outcome.findings,
         )
         records.write(path, record, 0o644)
+
+
+def _trim_heap(shell: Shell, trimmer: heap.Trimmer) -> None:
+    """Give back the memory that a launch or a reload has used, once all serves again."""
+    view = shell.view()
+    placed = [each for each in view.replicas if each.head]
+    if view.state == "serving" and all(each.state == "serving" for each in placed):
+        generations = [view.generation, *(each.generation for each in placed)]
+        trimmer.trim_once_for((generations, shell.node.member.persistent.reloads[-1:]))
 
 
 def _raise_limits() -> None:

@@ -30,6 +30,13 @@ class Trimmer:
 
     def __init__(self) -> None:
         self._timer: asyncio.TimerHandle | None = None
+        self._trimmed_for: object = None
+
+    def trim_once_for(self, work: object) -> None:
+        """Trim soon, unless this is the work that was named last."""
+        if work != self._trimmed_for:
+            self._trimmed_for = work
+            self.trim_soon()
 
     def trim_soon(self) -> None:
         if self._timer:

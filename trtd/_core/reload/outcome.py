@@ -15,7 +15,7 @@ from trtd._core.view import View
 from trtd._findings import Finding, errors
 
 _WAIT_TIMEOUT = 15.0  # for hosts that cannot launch the old revision either
-_KEPT_RECORDS = 10
+KEPT_RECORDS = 10
 _KEPT_FINDINGS = 20  # of each record
 
 
@@ -71,7 +71,7 @@ def find(persistent: PersistentState, record_id: str) -> ReloadRecord | None:
 def recorded(persistent: PersistentState, record: ReloadRecord) -> PersistentState:
     """Add the record to the last few that a member keeps."""
     brief = msgspec.structs.replace(record, findings=record.findings[:_KEPT_FINDINGS])
-    return replace(persistent, reloads=(*persistent.reloads, brief)[-_KEPT_RECORDS:])
+    return replace(persistent, reloads=(*persistent.reloads, brief)[-KEPT_RECORDS:])
 
 
 _OVERTAKEN = Finding(

@@ -110,8 +110,7 @@ def after_sample(
     )
     if not tracker.has_served:
         return replace(tracker, has_unreported_output=False), False
-    is_held_up = _stuck_steps(tracker) or _broken_steps(tracker) or _has_only_failed(tracker)
-    if not tracker.has_unreported_output or is_held_up:
+    if not tracker.has_unreported_output or _is_held_up(tracker, found):
         return tracker, False
     tracker = replace(tracker, has_unreported_output=False, progress_at=now, client_progress_at=now)
     return tracker, True
@@ -125,7 +124,7 @@ def after_token(tracker: ProgressTracker, now: float) -> tuple[ProgressTracker, 
     """
     found, pipeline = tracker.routes, tracker.pipeline
     tracker = replace(tracker, has_served=True, token_at=now)
-    stuck = _stuck_steps(tracker) | _broken_steps(tracker)
+    stuck = _stuck_steps(tracker, found) | _broken_steps(tracker, found)
     if tracker.engines_are_idle:  # so a BLS that gives no output is not waiting for one
         stuck |= {name for name in found.callers if tracker.steps.get(name, ModelWork()).taken > 1}
     llm = tracker.sample.of(pipeline.llm) if tracker.sample else Counts()
@@ -140,7 +139,8 @@ def after_error(tracker: ProgressTracker, error: str, now: float) -> tuple[Progr
     A model that is at work for clients is shedding load, whatever its words.
     """
     is_at_work = tracker.holds_client_requests or now - tracker.client_progress_at < SHEDDING_GRACE
-    counts = bool(_broken_steps(tracker)) or not (is_at_work or is_full_queue(error))
+    is_broken = bool(_broken_steps(tracker, tracker.routes))
+    counts = is_broken or not (is_at_work or is_full_queue(error))
     return tracker if is_full_queue(error) else replace(tracker, error_at=now), counts
 
 
@@ -229,12 +229,16 @@ def _is_idle(before: Counts, engine: Counts) -> bool:
     return bool(engine.iterations) and engine.iterations == before.iterations
 
 
-def _stuck_steps(tracker: ProgressTracker) -> set[str]:
+def _is_held_up(tracker: ProgressTracker, found: Routes) -> bool:
+    """Whether a step keeps the LLM's output from the clients."""
+    return any(rule(tracker, found) for rule in (_stuck_steps, _broken_steps, _has_only_failed))
+
+
+def _stuck_steps(tracker: ProgressTracker, found: Routes) -> set[str]:
     """Return the steps that take requests and finish none.
 
     Off the probe's route, a step with only one request may just be slow.
     """
-    found = tracker.routes
     return {
         name
         for name, step in tracker.steps.items()
@@ -242,13 +246,12 @@ def _stuck_steps(tracker: ProgressTracker) -> set[str]:
     }
 
 
-def _broken_steps(tracker: ProgressTracker) -> set[str]:
+def _broken_steps(tracker: ProgressTracker, found: Routes) -> set[str]:
     """Return the steps that turn the LLM's output into errors.
 
     A step before the LLM does not count, since it may rightly refuse many requests. No probe can
     show that a step off its route has recovered, so there errors count only while they go on.
     """
-    found = tracker.routes
     return {
         name
         for name, step in tracker.steps.items()
@@ -257,12 +260,11 @@ def _broken_steps(tracker: ProgressTracker) -> set[str]:
     }
 
 
-def _has_only_failed(tracker: ProgressTracker) -> bool:
+def _has_only_failed(tracker: ProgressTracker, found: Routes) -> bool:
     """Whether a step that the probe passes after the LLM gave only errors in the last sample.
 
     Too few to call it broken, they still show that the LLM's output has reached no client.
     """
-    found = tracker.routes
     return any(
         step.errors and step.error_at == tracker.read_at
         for name, step in tracker.steps.items()
