@@ -6,6 +6,8 @@ import stat
 import tarfile
 import threading
 
+import pytest
+
 from tests.hosts import waiting
 from tests.inprocess.replicas import all_serving
 from tests.inprocess.test_from_elsewhere import Elsewhere
@@ -133,12 +135,14 @@ def test_secrets_that_have_been_changed_stay_hidden_and_links_are_not_followed(d
     assert "from-the-" not in deployment.trtctl("logs", "--generation", 1)
 
 
-def test_a_daemon_gives_back_the_memory_that_a_bundle_has_used(deploy, monkeypatch):
+@pytest.mark.parametrize("command", ["bundle --output b.tar.gz", "incidents list"])
+def test_a_daemon_gives_back_the_memory_that_a_large_answer_has_used(deploy, monkeypatch, command):
     trimmed = threading.Event()
     monkeypatch.setattr(heap, "give_back", trimmed.set)
     deployment = deploy(ranks=2)
     deployment.start(deployment.hosts[0])  # alone, so that no first token has it trim its heap
     deployment.until(lambda status: status["members"], "its daemon")
     assert not trimmed.is_set()
-    deployment.trtctl("bundle", deployment.spec, "--output", deployment.folder / "b.tar.gz")
+    monkeypatch.chdir(deployment.folder)
+    deployment.trtctl(*command.split(), deployment.spec)
     waiting.until(trimmed.is_set, "the heap to be trimmed")

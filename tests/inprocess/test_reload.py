@@ -1,6 +1,7 @@
 """Model updates: a deployment keeps its revision until a reload, which is checked and undone."""
 
 import contextlib
+import gc
 import json
 import os
 import threading
@@ -16,6 +17,8 @@ from trtd._aio import in_thread
 from trtd._api import daemons
 from trtd._core.reload.messages import Decision
 from trtd._daemon import protocol, staging
+from trtd._daemon.reload import Reloader
+from trtd._servers.snapshot import ModelSnapshot
 
 
 def test_a_good_update_is_one_switch_and_may_need_more_hosts(deploy, tiny):
@@ -290,3 +293,40 @@ def test_a_reload_does_not_join_one_that_has_read_the_files_already(deploy, tiny
 
     waiting.until(lambda: decision("late"), "the second reload's decision")
     assert [decision(each)[0].result for each in ("early", "late")] == ["unchanged", "switching"]
+
+
+def test_a_daemon_keeps_the_models_and_decisions_of_only_its_last_reloads(deploy):
+    def alive():
+        gc.collect()
+        kinds = [type(each) for each in gc.get_objects()]
+        return kinds.count(ModelSnapshot), kinds.count(Decision)
+
+    deployment = deploy(ranks=1).start()
+    deployment.serving()
+    before = alive()
+    for _ in range(24):
+        reload(deployment, "unchanged", "--dry-run")
+    models, decisions = (now - then for now, then in zip(alive(), before, strict=True))
+    assert models <= 5  # 3, and any that a survey is reading
+    assert decisions <= 20  # 16, and any that are on their way to the command
+
+
+def test_a_reload_whose_model_was_forgotten_for_later_checks_reads_it_again(
+    deploy, tiny, monkeypatch
+):
+    stage = Reloader._stage
+
+    async def overtaken(reloader, ticket):
+        staged = await stage(reloader, ticket)
+        for number in range(3):
+            await stage(reloader, f"later-{number}")
+        assert reloader._shell.staged[ticket].snapshot is None
+        return staged
+
+    deployment = deploy(ranks=2)
+    versions = StandInVersions(deployment, tiny)
+    deployment.start().serving()
+    versions.point_at(versions.build("second"))
+    monkeypatch.setattr(Reloader, "_stage", overtaken)
+    reload(deployment, "switched")
+    assert (deployment.ask(deployment.status()), deployment.ranks.loads) == (versions.new_answer, 2)

@@ -155,16 +155,14 @@ def test_a_reload_that_adds_the_key_says_that_its_revision_will_interrupt(deploy
 
 
 def test_a_daemon_gives_memory_back_after_the_launch_of_any_replica(deploy, monkeypatch):
-    calls = []
-    monkeypatch.setattr(heap, "give_back", lambda: calls.append(None))
-    deployment = deploy(ranks=2, size=1)
-    keys = {"declared_gpus": [f"{deployment.port_base}-{n}" for n in range(4)], **QUICK}
-    deployment.write_spec(replicas=1, **keys)
-    all_serving(deployment.start(), 1)
-    deployment.until(lambda _: calls, "the first replica's memory")
-    deployment.write_spec(replicas=2, **keys)
-    reload(deployment, "applied")
-    deployment.until(lambda _: len(calls) > 1, "the second replica's memory")
+    deployment, after_loads = deploy(ranks=2, size=1), []
+    monkeypatch.setattr(heap, "give_back", lambda: after_loads.append(deployment.ranks.loads))
+    gpus = [f"{deployment.port_base}-{n}" for n in range(4)]
+    deployment.write_spec(replicas=2, declared_gpus=gpus, **QUICK)
+    status = all_serving(deployment.start(), 2)
+    deployment.until(lambda _: 2 in after_loads, "the memory of the first launches")
+    deployment.kill_rank(status["replicas"][1], 1)
+    deployment.until(lambda _: 3 in after_loads, "the memory of the second replica's relaunch")
 
 
 def test_a_daemon_gives_memory_back_after_a_reload_that_launches_nothing(deploy, monkeypatch):

@@ -84,6 +84,15 @@ def test_the_tail_has_no_line_whose_start_is_cut_off(tmp_path, limit, lines):
     assert logs.tail(log, limit) == lines
 
 
+@pytest.mark.parametrize(
+    ("limit", "text"),
+    [(100, "first\n10%\n20%\nb\ufffdd\n"), (20, "10%\n20%\nb\ufffdd\n"), (6, ""), (3, "")],
+)
+def test_the_whole_tail_has_no_line_that_lacks_its_start_or_its_end(tmp_path, limit, text):
+    (log := tmp_path / "rank0.log").write_bytes(b"first\n10%\r20%\r\nb\xffd\nhalf")
+    assert logs.whole_tail(log, limit) == text
+
+
 def test_a_missing_log_has_no_tail(tmp_path):
     assert logs.tail(tmp_path / "rank0.log", 100) == []
 

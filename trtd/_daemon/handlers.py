@@ -44,7 +44,7 @@ class RequestHandlers:
         self._trimmer = trimmer
         self._collective = Collective(shell, tasks, self._order)
         self._launch_check = LaunchCheck(shell, tasks)
-        self._reload = Reloader(shell, tasks, self._launch_check)
+        self._reload = Reloader(shell, tasks, self._launch_check, trimmer)
         tasks.start(incident_sync.catch_up(shell))
 
     async def answer_user(self, data: bytes, trusted: bool, user: int) -> bytes:
@@ -127,6 +127,14 @@ class RequestHandlers:
     async def _answer(
         self, request: protocol.Request, trusted: bool, asker: protocol.Asker | None
     ) -> bytes:
+        body = msgspec.json.encode(await self._body(request, trusted, asker))
+        if isinstance(request, protocol.GetFile | protocol.GetIncidents):  # the largest answers
+            self._trimmer.trim_soon()
+        return msgspec.json.encode(protocol.Answer(body=msgspec.Raw(body)))
+
+    async def _body(
+        self, request: protocol.Request, trusted: bool, asker: protocol.Asker | None
+    ) -> object:
         body: object = None
         if isinstance(request, protocol.OpenRequest):
             body = await self._tell(request, trusted)
@@ -152,7 +160,7 @@ class RequestHandlers:
             body = await self._of_launch_check(request)
         else:
             body = await self._collective.obey(request)
-        return msgspec.json.encode(protocol.Answer(body=msgspec.Raw(msgspec.json.encode(body))))
+        return body
 
     async def _tell(self, request: protocol.OpenRequest, trusted: bool) -> object:
         shell = self._shell
@@ -289,10 +297,7 @@ class RequestHandlers:
                 work = partial(last_lines.read, files.folder)
             case protocol.KeepLastLines(lines):
                 work = partial(last_lines.write, files.folder, lines)
-        answer = await self._from_disk(lambda: in_thread(work))
-        if isinstance(request, protocol.GetFile):  # a bundle's files are the largest answers
-            self._trimmer.trim_soon()
-        return answer
+        return await self._from_disk(lambda: in_thread(work))
 
     async def _from_disk(self, read: Callable[[], Awaitable[T]]) -> T:
         """Read, unless too many reads run: on a file system that hangs, each keeps a thread."""

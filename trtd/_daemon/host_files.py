@@ -60,7 +60,7 @@ class HostFiles:
         except OSError as error:
             message = f"This log cannot be read: {error.strerror}."
             raise refusal(Cause.LOG_MISSING, message, "Use sudo.", str(path)) from error
-        text = "".join(f"{line}\n" for line in logs.whole_tail(path, MAX_BYTES))
+        text = logs.whole_tail(path, MAX_BYTES)
         size = sum(each.stat().st_size for each in (path, logs.older_part(path)) if each.exists())
         return FileText(redaction.scrub(text, known), is_cut=size >= MAX_BYTES)
 

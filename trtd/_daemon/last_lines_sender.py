@@ -70,6 +70,7 @@ def _lines(
     with contextlib.suppress(OSError):
         paths = {rank: logs.path_of(folder, logs.rank_log(rank)) for rank in ranks}
         rank = max(ranks, key=lambda each: os.path.getmtime(paths[each]))
-        lines += (f"rank {rank}: {line}" for line in logs.whole_tail(paths[rank], _TAIL_BYTES))
+        of_rank = logs.whole_tail(paths[rank], _TAIL_BYTES).splitlines()
+        lines += (f"rank {rank}: {line}" for line in of_rank)
         del lines[len(of_daemon) : max(len(lines) - _RANK_LINES, 0)]
     return tuple(printable(redaction.scrub(line, secrets))[:_LINE_LENGTH] for line in lines)

@@ -30,11 +30,14 @@ from trtd._daemon.checkpoint_file import Command, SavedRun
 from trtd._daemon.launch_check import QUICK_SECONDS, SURVEY_SECONDS, LaunchCheck
 from trtd._daemon.shell import Shell
 from trtd._findings import Finding, TrtdError, refusal
+from trtd._host.heap import Trimmer
 from trtd._mesh.keys import ClusterKey
 from trtd._survey import snapshots
 
 _Checks = ReloadChecks | RollbackChecks
 _KEPT_CALLERS = 1024
+_KEPT_RUNS = 16  # each with its findings, of which a refusal may have hundreds
+_KEPT_SNAPSHOTS = 3  # of the newest tickets. An older one that is adopted reads its model again
 _SAVED_RUNS = 4  # the newest, for a successor
 _REPLY_SECONDS = 0.2  # for an answer to leave under the old key
 _SWITCHING = "A {} has passed its checks, so its revision takes over."
@@ -60,10 +63,11 @@ class _Run:
 class Reloader:
     """A daemon's part in reloads, as the one that coordinates and as one of the hosts."""
 
-    def __init__(self, shell: Shell, tasks: Tasks, check: LaunchCheck) -> None:
+    def __init__(self, shell: Shell, tasks: Tasks, check: LaunchCheck, trimmer: Trimmer) -> None:
         self._shell = shell
         self._tasks = tasks
         self._check = check
+        self._trimmer = trimmer
         self._reading = asyncio.Lock()  # so that tickets are in the order of their files
         self._rekeying: asyncio.Task[None] | None = None
         self._running = asyncio.Lock()
@@ -88,14 +92,15 @@ class Reloader:
             self._tasks.start(self._run(self._queued[command]))
         self._runs.pop(caller, None)
         self._runs[caller] = self._queued[command]
-        if len(self._runs) > _KEPT_CALLERS:
-            del self._runs[next(iter(self._runs))]
+        newest = list(dict.fromkeys(self._runs.values()))[-_KEPT_RUNS:]
+        callers = list(self._runs.items())[-_KEPT_CALLERS:]
+        self._runs = {each: run for each, run in callers if run in newest}
         self._save_runs()
 
     def decision(self, caller: str) -> Decision | None:
         """Return the decision on that caller's command. None while there is none yet."""
         if caller not in self._runs:
-            raise _interrupted("The head has started again since the reload began.")
+            raise _interrupted("The head has started again, or many reloads have come since.")
         return self._runs[caller].decision
 
     def record_of(self, trial: Target) -> ReloadRecord | None:
@@ -253,7 +258,8 @@ class Reloader:
         revision = in_use.revision if in_use else ""
         found = await staging.survey(new.spec, host, revision, own)
         shell.staged[ticket] = replace(files, snapshot=found.snapshot)
-        shell.staged = {t: each for t, each in shell.staged.items() if shell.node.commits.ticket(t)}
+        self._forget_old_files()
+        self._trimmer.trim_soon()
         way_back = targets.way_back(shell.node.member.target)
         fallback = shell.snapshots.get(way_back.key) if way_back else None
         can_go_back = await staging.is_intact(fallback)
@@ -275,6 +281,15 @@ class Reloader:
             generation=member.persistent.highest_generation,
             serving_on=view.serving_hosts,
         )
+
+    def _forget_old_files(self) -> None:
+        shell = self._shell
+        tickets = [each.id for each in shell.node.commits.tickets]
+        shell.staged = {
+            ticket: files if ticket in tickets[-_KEPT_SNAPSHOTS:] else replace(files, snapshot=None)
+            for ticket, files in shell.staged.items()
+            if ticket in tickets
+        }
 
     # The commit
 

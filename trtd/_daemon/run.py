@@ -316,12 +316,11 @@ class _Daemon:
 
 
 def _trim_heap(shell: Shell, trimmer: heap.Trimmer) -> None:
-    """Give back the memory that a launch or a reload has used, once all serves again."""
+    """Give back the memory that a launch has used, once all serves again."""
     view = shell.view()
     placed = [each for each in view.replicas if each.head]
     if view.state == "serving" and all(each.state == "serving" for each in placed):
-        generations = [view.generation, *(each.generation for each in placed)]
-        trimmer.trim_once_for((generations, shell.node.member.persistent.reloads[-1:]))
+        trimmer.trim_once_for([view.generation, *(each.generation for each in placed)])
 
 
 def _raise_limits() -> None:

@@ -1,6 +1,7 @@
 """The output of each generation's processes on this host. Every function here may block."""
 
 import contextlib
+import io
 import os
 import re
 import shutil
@@ -109,11 +110,17 @@ def tail(log: Path, limit: int) -> list[str]:
     return data.decode(errors="replace").splitlines()[len(data) == limit :]
 
 
-def whole_tail(log: Path, limit: int) -> list[str]:
-    """Return what `tail` does, but no last line that is unfinished, and may hold half a secret."""
+def whole_tail(log: Path, limit: int) -> str:
+    """Return the lines of `tail`, but no last one that is unfinished, and may hold half a secret.
+
+    They stay one text: Python would keep the memory of thousands of small strings.
+    """
     data = _last_bytes(log, limit)
-    whole = data[: data.rfind(b"\n") + 1]
-    return whole.decode(errors="replace").splitlines()[len(data) == limit :]
+    whole = io.BytesIO(data[: data.rfind(b"\n") + 1])
+    with io.TextIOWrapper(whole, encoding="utf-8", errors="replace") as text:
+        if len(data) == limit:
+            text.readline()  # which has lost its start
+        return text.read()
 
 
 def tail_since(log: Path, limit: int, start: int) -> list[str]:
