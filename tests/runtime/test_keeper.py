@@ -56,6 +56,8 @@ class Keeper:
         env = {"PATH": os.defpath, "WORD": "hello"}
         order = {"name": name, "argv": [program, "-c", script], "env": env, "log": str(self.log)}
         self.daemon.send({"type": "run", **order})
+        # What a full socket has not taken goes only with a later flush.
+        waiting.until(lambda: self.daemon.flush() or not self.daemon.has_unsent, "the order to go")
 
     def report(self):
         """The next that tells of more than a start. None at the keeper's end."""
@@ -170,7 +172,6 @@ def test_a_successor_is_told_what_has_ended_and_starts_nothing_twice(kept):
 def test_a_daemon_that_reads_nothing_holds_nothing_up(kept):
     for number in range(100):  # far more than a socket holds
         kept.run("", program="/missing", name=f"{number:9999}")
-    waiting.until(lambda: kept.daemon.flush() or not kept.daemon.has_unsent, "the orders to go")
     strays = kept.strays()
     frozen, kept.daemon = kept.daemon, None
     assert len(kept.attach()) == 100
