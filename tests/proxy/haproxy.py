@@ -26,17 +26,23 @@ def proxy_config(*words):
     return CliRunner().invoke(trtctl, ["proxy-config", *map(str, words)], catch_exceptions=False)
 
 
+def _is_open(port):
+    with socket.socket() as client:
+        return client.connect_ex((ADDRESS, port)) == 0
+
+
 class Haproxy:
     """`http`, `grpc` and `metrics` are its addresses, as ADDRESS:PORT."""
 
     def __init__(self, spec, base, *options):
         self.http, self.grpc, self.metrics = (f"{ADDRESS}:{base + each}" for each in range(3))
-        self._port, self._log = base, spec.with_name(f"haproxy-{base}.out")
+        self._log = spec.with_name(f"haproxy-{base}.out")
         addresses = ("--http", self.http, "--grpc", self.grpc, "--metrics", self.metrics)
         written = proxy_config(spec, *addresses, *options)
         assert written.exit_code == 0, written.output
         config = spec.with_name(f"haproxy-{base}.cfg")
         config.write_text(written.stdout)
+        self._ports = list(map(int, re.findall(rf"bind {ADDRESS}:(\d+)", written.stdout)))
         section = re.search(r"^backend http\n(?: .*\n)+", written.stdout, re.MULTILINE)[0]
         self._servers = re.findall(r"server (\S+:\d+) ", section)
         with self._log.open("ab") as log:
@@ -45,8 +51,7 @@ class Haproxy:
 
     def listens(self):
         assert self.process.poll() is None, self.log()
-        with socket.socket() as client:
-            return client.connect_ex((ADDRESS, self._port)) == 0
+        return all(map(_is_open, self._ports))
 
     def log(self):
         return self._log.read_text(errors="replace")
@@ -60,6 +65,10 @@ class Haproxy:
         """Each HOST:PORT that gets HTTP requests. At its start it takes all to be up."""
         known = dict(self.changes())
         return {server for server in self._servers if known.get(server, True)}
+
+    def never_down(self):
+        """Each HOST:PORT that no check has yet found to be down."""
+        return set(self._servers) - set(re.findall(r"Server http/(\S+) is DOWN", self.log()))
 
     def troubles(self):
         """The last lines of its log, without the requests that succeeded at the first try."""

@@ -13,6 +13,7 @@ from tests import free_ports
 from tests.hosts import waiting
 from tests.proxy import haproxy
 from tests.proxy.stand_in_replica import SERVICE, StandInMember, StandInReplica
+from trtd._api.haproxy import _MOST_PAUSE_MS
 from trtd._spec.reader import read_spec
 
 A, B, OFF = "127.0.0.2", "127.0.0.3", "127.0.0.4"
@@ -39,8 +40,16 @@ class Site:
         replica.set_ready(ready=ready)
         return replica
 
-    def start(self, *options):
-        self.proxy = self._stack.enter_context(haproxy.running(self._path, *options))
+    def new_proxy(self, *options, checked=True):
+        """With `checked`, once it no longer takes a place that is not ready to be up."""
+        proxy = self._stack.enter_context(haproxy.running(self._path, *options))
+        if checked:
+            ready = sum(len(member.ready) for member in self._members.values())
+            waiting.until(lambda: len(proxy.never_down()) <= ready, "HAProxy's first checks")
+        return proxy
+
+    def start(self, *options, checked=True):
+        self.proxy = self.new_proxy(*options, checked=checked)
         channel = grpc.insecure_channel(self.proxy.grpc, [("grpc.enable_http_proxy", 0)])
         self._stack.enter_context(channel)
         self._unary = channel.unary_unary(f"/{SERVICE}/ModelInfer")
@@ -96,9 +105,13 @@ def answer(replica, size=1):
     return b"%s %d" % (replica.name, size)
 
 
-def test_from_its_first_moment_only_a_ready_replica_is_asked_and_the_least_busy_one(site):
+def test_from_its_first_moment_only_a_ready_replica_is_asked_and_the_least_busy_one(
+    site, monkeypatch
+):
+    # The first checks must end within one pause, and this process may be slow to answer them.
+    monkeypatch.setattr("trtd._api.haproxy._LEAST_PAUSE_MS", _MOST_PAUSE_MS)
     busy, loading = site.replica(B, 7), site.replica(A, 0, ready=False)
-    site.start()
+    site.start(checked=False)
     assert results(site.ask_in_every_way()) == [answer(busy)] * 4
     assert loading.requests == 0
 
@@ -185,8 +198,8 @@ def test_hold_keeps_requests_for_longer_than_they_wait_without_it_and_then_ends(
 
     refused = []
     for options in ((), ("--hold", 1)):
-        site.start(*options)
-        refused.append(site.pool.submit(site.http, connection=site.connect()))
+        connection = site.connect(site.new_proxy(*options).http)
+        refused.append(site.pool.submit(site.http, connection=connection))
     assert results(refused) == [503, 504]
     assert not any(each.done() for each in held)
     back = site.replica(B, 0)
