@@ -194,7 +194,11 @@ class _Handler(http.server.BaseHTTPRequestHandler):
             self.server.switches.record(body=body, port=self.client_address[1])
             self.server.review(body)
             with self._queued():
-                (self._stream if body.get("stream") else self._answer)(body)
+                if body.get("stream"):
+                    self._stream(body)
+                    return
+                answer = self._answer(body)
+            self._send(200, answer)  # only now, so that the counters never lag behind an answer
         except EngineError as error:
             self._send(error.status, self.server.error_body(error))
 
@@ -282,7 +286,7 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         if self.server.switches.read("fail-answers"):
             raise EngineError("The answer cannot be serialised.")
         answer = self._envelope("".join(tokens), self._reason, "message")
-        self._send(200, answer | {"usage": _usage(body, len(tokens))})
+        return answer | {"usage": _usage(body, len(tokens))}
 
     def _stream(self, body):
         self.send_response(200)
