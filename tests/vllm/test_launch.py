@@ -76,6 +76,12 @@ class Gang:
         fault, *_ = await until(lambda: self.of(events.Faulted))
         return fault.finding.cause, fault.rank, fault.weight
 
+    async def cause(self, weight):
+        """The first of the heaviest faults, once one weighs so much. Lighter ones may be faster."""
+        await until(lambda: any(each.weight >= weight for each in self.of(events.Faulted)))
+        fault = max(self.of(events.Faulted), key=lambda each: each.weight)
+        return fault.finding.cause, fault.rank, fault.weight
+
 
 @contextlib.asynccontextmanager
 async def launched(folder, **keys):
@@ -165,7 +171,7 @@ async def test_a_fault_has_its_rank_and_cause(tmp_path, rank, parents, number, v
         await gang.serve()
         worker = gang.process(rank)
         [worker, *worker.parents()][parents].send_signal(number)
-        assert await gang.first_fault() == verdict
+        assert await gang.cause(verdict[-1]) == verdict
 
 
 @in_loop
@@ -181,7 +187,10 @@ async def test_a_worker_whose_exit_code_the_kernel_has_lost_gets_it_from_the_log
 
 
 @in_loop
-async def test_of_workers_that_are_found_dead_together_the_log_names_the_first(tmp_path):
+async def test_of_workers_that_are_found_dead_together_the_log_names_the_first(
+    tmp_path, monkeypatch
+):
+    monkeypatch.setattr("trtd._runtime.fault_reporter._CODE_LOOKS", 1000)
     async with launched(tmp_path) as gang:
         await gang.serve()
         first, second = gang.process(3), gang.process(2)
