@@ -20,6 +20,7 @@ from trtd._servers.openai import progress
 from trtd._servers.openai.traffic import waiting_requests
 
 ENDLESS = 10**9
+BACKLOG_PACE = 0.2  # seconds for an answer, so that a backlog outlasts a pause of the watcher
 
 
 @pytest.fixture
@@ -127,7 +128,7 @@ def test_a_backlog_of_whole_answers_is_progress_while_the_probe_waits_behind_it(
         await it.with_requests(41)
         it.watch()
         await it.more_probes(1)
-        it.switches.slow(0.05)
+        it.switches.slow(BACKLOG_PACE)
         it.switches.resume()
         assert await it.more_signs(3) == [None] * 3
         assert any(each.done() for each in backlog)
@@ -184,7 +185,7 @@ def test_a_backlog_behind_a_load_balancer_is_progress_and_clients_that_give_up_a
             each.cancel()
         await until(lambda: len(closed) >= 5, "the watcher to hear of them")
         assert it.signs == []
-        it.switches.slow(0.05)
+        it.switches.slow(BACKLOG_PACE)
         it.switches.resume()
         assert await it.more_signs(3) == [None] * 3
 

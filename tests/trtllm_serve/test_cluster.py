@@ -90,7 +90,7 @@ def test_it_waits_for_its_port_probes_with_beams_and_finishes_a_stream(deploy, t
     assert "('return_perf_metrics', True)" in rank_log(deployment, head, 0)
 
     with deployment.client(status) as client:
-        deployment.http.slow(0.05)
+        deployment.http.slow(0.5)  # so that the stream is still open at the hang
         stream = client.chat.completions.create(
             model="tiny llama",
             messages=[{"role": "user", "content": PROMPT}],
@@ -103,6 +103,7 @@ def test_it_waits_for_its_port_probes_with_beams_and_finishes_a_stream(deploy, t
         for daemon in deployment.daemons.values():
             daemon.terminate()
         waiting.until(lambda: not listens(server), "the server to close its port")
+        deployment.http.slow(0.05)
         deployment.http.resume()
         pieces += stream
     assert "".join(each.choices[0].delta.content for each in pieces) == answer

@@ -1,10 +1,12 @@
 """Real daemons serve with the stand-in for vLLM, on hosts that have no mpirun."""
 
 import json
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from tests.cluster.updates import reload
+from tests.hosts import waiting
 from tests.vllm import loopback
 from tests.vllm.scenarios import Scenarios
 
@@ -21,8 +23,19 @@ class TestTwoStagesOfTwoRanksOnTwoHosts(Scenarios):
             yield gang
 
     def test_a_stop_lets_an_open_stream_finish(self, gang):
-        gang.switches.slow(0.03)
-        super().test_a_stop_lets_an_open_stream_finish(gang)
+        status = gang.serving()
+        logs = gang.deployment.state_folder(status["head"]) / "logs"
+        log = logs / f"g{status['generation']}/rank0.log"
+
+        def hurry_in_the_drain():
+            waiting.until(lambda: "draining in-flight requests" in log.read_text(), "the drain")
+            gang.switches.slow(0.03)
+
+        gang.switches.slow(0.2)  # so that the stream outlasts all that comes before the signal
+        with ThreadPoolExecutor(1) as pool:
+            hurrying = pool.submit(hurry_in_the_drain)
+            super().test_a_stop_lets_an_open_stream_finish(gang)
+        hurrying.result()
 
 
 class TestThreeRanksOnThreeHosts:
