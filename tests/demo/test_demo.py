@@ -113,7 +113,10 @@ def test_under_open_mpi_5_the_hosts_get_namespaces_and_two_replicas_pass_accept(
     with running(with_mpi5(env), tmp_path / "demo", *options) as (demo, status):
         assert len(status["members"]) == 4
         assert generate(status["replicas"][1])
-        names = [each.name() for each in psutil.Process(demo.pid).children(recursive=True)]
+        names = []
+        for each in psutil.Process(demo.pid).children(recursive=True):
+            with contextlib.suppress(psutil.NoSuchProcess):  # a daemon's helpers come and go
+                names.append(each.name())
         assert names.count("prted") >= 2
 
         killing = ("--kill-rank", "1", "--replica", "2")

@@ -30,7 +30,7 @@ def spec_on(tmp_path, monkeypatch):
     return spec_on
 
 
-def outcome(call, unless="model-downloading"):
+def outcome(call, unless=("model-downloading",)):
     """Survey as a daemon does, until there is a snapshot or another error."""
     results = collections.deque(maxlen=1)
 
@@ -39,7 +39,7 @@ def outcome(call, unless="model-downloading"):
             results.append(call())
         except TrtdError as error:
             results.append(error)
-            return error.findings[0].cause != unless
+            return error.findings[0].cause not in unless
         return True
 
     waiting.until(has_ended, "the download to end")
@@ -116,7 +116,7 @@ def test_an_outage_is_waited_out_or_served_from_the_cache(hub, spec_on, monkeypa
     hub.outage = None
     with monkeypatch.context() as patch:
         patch.setattr(downloads, "_RETRY_AFTER", 0)
-        outcome(lambda: snapshots.fetch(spec), unless="hub-unreachable")
+        outcome(lambda: snapshots.fetch(spec), unless=("hub-unreachable", "model-downloading"))
     assert fetched(spec).model.commit == hub.first
     hub.outage = 503
     (warning,) = outcome(lambda: snapshots.fetch(spec, for_reload=True)).model.findings
