@@ -206,6 +206,21 @@ async def test_of_workers_that_are_found_dead_together_the_log_names_the_first(
         assert next(each.rank for each in gang.of(events.Faulted) if each.rank in (2, 3)) == 3
 
 
+@in_loop
+async def test_an_engine_core_that_is_found_dead_with_its_server_is_the_cause(tmp_path):
+    async with launched(tmp_path) as gang:
+        await gang.serve()
+        core, server, _, keeper = gang.process(0).parents()[:4]
+        keeper.suspend()
+        try:
+            await until(lambda: keeper.status() == psutil.STATUS_STOPPED)
+            core.kill()
+            await until(lambda: not is_there(server))
+        finally:
+            keeper.resume()
+        assert await gang.cause(Weight.KILLED) == ("engine-core-dead", 0, Weight.KILLED)
+
+
 @contextlib.asynccontextmanager
 async def draining(folder, **keys):
     """Yield the gang in a drain, with a stream that is held until `gang.switches.resume()`."""

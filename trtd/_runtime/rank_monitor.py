@@ -89,6 +89,8 @@ class _Family:
         ended = [each for each in self.vital.values() if each.process.has_exited()]
         # Above rank 0 the LLM API's launcher stands for the server, and ends after its process.
         is_secondary = rank > 0 and any(each.owner == LLM_API for each in ended)
+        if self.server.exit_code() == 0:  # as vLLM's does soon after its engine core has ended
+            is_secondary |= any(each.cause is Cause.ENGINE_CORE_DEAD for each in ended)
         if self.server.has_exited() and not is_secondary:
             yield faults.of_server(rank, self.server.exit_code(), loading=loading)
         elif ended:
