@@ -52,10 +52,13 @@ class Triton:
         yield partial(self._slow.wait_for_pause, "load", self._slow.pauses("load") + 2)
         self._slow.reset()
 
-    def end_the_others(self, status):
-        """Have mpirun abort the job, as it does when a rank trips over a dead one."""
-        keeper = faults.keeper(status, 0)
-        faults.mpirun(status, 0).terminate()
+    @contextlib.contextmanager
+    def ending_the_others(self, status):
+        """After the block, have mpirun abort the job, as when a rank trips over a dead one."""
+        keeper, mpirun = faults.keeper(status, 0), faults.mpirun(status, 0)
+        yield
+        with contextlib.suppress(psutil.NoSuchProcess):  # a rank has tripped already
+            mpirun.terminate()
         waiting.until(lambda: has_ended(keeper), "the head to release its ranks")
 
     def ask_at_length(self, status):
@@ -91,8 +94,9 @@ class Vllm:
             answer = json.load(client.getresponse())
         return answer["choices"][0]["text"] if "choices" in answer else str(answer)
 
-    def end_the_others(self, status):
+    def ending_the_others(self, status):
         """Do nothing, since a server ends by itself after one of its workers."""
+        return contextlib.nullcontext()
 
     def ask_at_length(self, status):
         return self.ask(status, 20)
@@ -173,9 +177,9 @@ def test_a_rank_that_dies_while_its_daemon_is_away_is_named_and_replaced(gang):
     answer, victim = deployment.ask(status), faults.server(status, 1)
     parent = victim.parent()
     with gang.switch.away(WORKER):
-        victim.kill()
-        waiting.until(lambda: has_ended(victim), "the rank's end")
-        gang.end_the_others(status)
+        with gang.ending_the_others(status):
+            victim.kill()
+            waiting.until(lambda: has_ended(victim), "the rank's end")
         waiting.until(lambda: has_ended(parent), "its parent's end")
     deployment.until(lambda now: (now["last_incident"] or {}).get("rank") == 1, "the blame")
     waiting.until(lambda: not deployment.leftovers(status["generation"]), "the release")

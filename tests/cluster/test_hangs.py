@@ -62,7 +62,9 @@ def test_a_lasting_freeze_is_named_and_every_rank_is_examined(deploy):
     status = deployment.start().serving()
     answer, stub = deployment.ask(status), faults.stub(status, 1)
     stub.suspend()
-    stalled(deployment, status, clock)
+    with clock.hurried():  # this stall lasts for a second, which a look at the status can miss
+        waiting.until(lambda: "No token comes" in deployment.log(status["head"]), "the stall")
+    assert not faults.is_ready(deployment, status)
     wait_for_verdict(deployment, status, clock)
     _, incident = faults.recovery(deployment, status, answer)
 

@@ -2,7 +2,6 @@
 
 import concurrent.futures
 import contextlib
-import itertools
 import signal
 import time
 
@@ -23,6 +22,7 @@ SPEED = 2  # of the daemons' clock. More would let a busy machine pass for a sta
 # Slow iterations that outlast the timeout by half. The probe gets a place in none of them.
 STARVATION = [SLOTS] * (15 * HANG_TIMEOUT)
 QUICKLY = {"stall_timeout": HANG_TIMEOUT, "hang_timeout": HANG_TIMEOUT}
+CALM_TOKENS = 25  # slow ones, which outlast two intervals between probes
 REFUSAL = "Too many requests, try again later"
 
 
@@ -179,9 +179,14 @@ def test_a_lost_probe_is_asked_again_and_none_is_sent_while_clients_get_answers(
 
     slow.set(iteration=0.1 / SPEED)
     with faults.connect(status) as client, clock.hurried(SPEED):
-        faults.send(client, 100, stream=True)
+        faults.send(client, 400, stream=True)
         tokens = (line for line in client.getresponse() if line.startswith(b"data:"))
-        probes = [slow.probes() for _ in itertools.islice(tokens, 50)]
+        # A probe is rightly sent whenever the counters are late, so the calm may begin anywhere.
+        probes = []
+        for _ in tokens:
+            probes.append(slow.probes())
+            if probes.count(probes[-1]) == CALM_TOKENS:
+                break
         slow.reset()
-    assert probes[25] == probes[-1]
+    assert probes.count(probes[-1]) == CALM_TOKENS
     faults.assert_untouched(deployment, status, answer)
