@@ -67,7 +67,12 @@ class ManagedSite:
         return next(host for host in self.hosts if host.name == name)
 
     def spare(self):
-        [name] = [each["host"] for each in self.status()["members"] if each["role"] == "spare"]
+        """A host whose daemon has just started is a spare only after its first survey."""
+
+        def spares():
+            return [each["host"] for each in self.status()["members"] if each["role"] == "spare"]
+
+        [name] = waiting.until(spares, "a spare")
         return self.host(name)
 
     def _model(self, name, *, ranks):

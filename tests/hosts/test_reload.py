@@ -47,6 +47,7 @@ def test_a_reload_is_the_whole_deployments_and_fails_with_it(boot):
     for host in hosts:
         copy_version(host, "v3", "raise ValueError")
     assert third.attempt("systemctl", "reload", deployment.unit).returncode == 1
+    third.run("journalctl", "--sync")
     assert "reload-rolled-back" in deployment.journal(third)
     back = deployment.status(first)
     assert (back["state"], back["revision"]) == ("serving", after["revision"])
