@@ -121,7 +121,8 @@ def test_a_job_with_replicas_ends_only_when_none_can_serve(site):
     here = f"{str(model.folder)!r} + '/' + os.uname().nodename"
     faults.before_loading(model, f"assert not os.path.exists({here}), 'planted'")
     crash["node2"].on()
-    keys = {"restart_budget": 1, "max_backoff": 0, "host_timeout": 3, "wait_timeout": 3}
+    timeout = 8  # the start of the daemons counts against it too
+    keys = {"restart_budget": 1, "max_backoff": 0, "host_timeout": 3, "wait_timeout": timeout}
     job = site.serve(model.spec(replicas=3, **keys))
 
     def once(condition, what):
@@ -140,8 +141,10 @@ def test_a_job_with_replicas_ends_only_when_none_can_serve(site):
     once(lambda replicas: states(replicas).get("node3") == "serving", "replica 3")
     site.nodes[2].run("kill", "-TERM", *map(str, job.pids(site.nodes[2], TASK)))
     status = once(lambda replicas: states(replicas).get("node3") != "serving", "the loss")
-    # So many more launches outlast both the budget and the timeout.
+    # It must outlast both the budget and the timeout, which the tasks count in steps.
+    end = time.monotonic() + timeout + 2
     enough = 3 + max(each["failures"] for each in status["replicas"])
+    waiting.until(lambda: time.monotonic() > end, "the timeout to pass")
     status = once(lambda replicas: replicas["node2"]["failures"] >= enough, "a spent budget")
     assert (status["ready_replicas"], bool(job.ask(status))) == (1, True)
 

@@ -40,8 +40,10 @@ STEP = {
 
 
 @pytest.fixture
-def agree(tmp_path):
+def agree(tmp_path, monkeypatch):
     """As node a, which has a model and its programs."""
+    # It tries each port of a block by binding it, so it keeps below those of tests/free_ports.py.
+    monkeypatch.setattr(rendezvous, "PORT_BASES", rendezvous.PORT_BASES[:20])
     engine_repository(tmp_path, tp=1)
     server = tmp_path / "tritonserver"
     server.touch(0o755)
