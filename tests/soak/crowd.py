@@ -8,6 +8,7 @@ import json
 import signal
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 from tests.hosts import image, waiting
@@ -45,8 +46,8 @@ def _main():
     with ThreadPoolExecutor(CLIENTS) as pool:
         clients = [pool.submit(_keep_asking, over) for _ in range(CLIENTS)]
         print(flush=True)  # noqa: T201
-        while not over.wait(0.1):
-            pass
+        while not over.is_set():  # `wait` takes a lock, which the signal's handler needs too
+            time.sleep(0.1)
     answers = sum((client.result() for client in clients), collections.Counter())
     json.dump(list(answers.items()), sys.stdout)
 

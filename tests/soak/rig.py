@@ -67,11 +67,12 @@ TritonPythonModel.execute = execute
 
 
 class Rig(Deployment):
-    def __init__(self, cluster, *, load_seconds):
+    def __init__(self, cluster, *, load_seconds, load_margin=_LOAD_MARGIN):
         (self.proxy,) = (host for host in cluster.hosts if host.name == PROXY)
         self.replicas, self._timeouts, self._declaration = REPLICAS, {}, ""
         super().__init__(cluster, ranks=RANKS, hosts=[h for h in cluster.hosts if h.name in GPUS])
         self._load_seconds, self._numbers = load_seconds, itertools.count()
+        self._load_timeout = load_seconds + load_margin
         self._builds = itertools.cycle(zip(_BUILDS, (sources.VERSION, _LATER_VERSION), strict=True))
         self.answers = {}  # by the model's version
         self.machines, self._known = {}, {}
@@ -94,7 +95,7 @@ class Rig(Deployment):
             variables = f"PYTHONPATH={seen} {nvml_stand_in.VARIABLE}={seen}/{host.name}.json"
             self.override([host], WatchdogSec=WATCHDOG, ReadWritePaths=SHARE, Environment=variables)
         self.slow.set(load=self._load_seconds, iteration=_ITERATION)
-        self._timeouts = {**SHORT_TIMEOUTS, "load_timeout": self._load_seconds + _LOAD_MARGIN}
+        self._timeouts = {**SHORT_TIMEOUTS, "load_timeout": self._load_timeout}
         self._start()
 
     def start_as_shipped(self):

@@ -69,6 +69,7 @@ class Soak:
             processes, loads = self._lasting_processes(before), rig.slow.loads()
             witness = Witness(rig, self._evidence / "witness-load.jsonl", asks=False)
             stack.callback(witness.process.kill)
+            until(lambda: witness.has_seen_ready(_slots(before)), "the witness's first looks")
             clients, began = crowd.Crowd(rig), time.monotonic()
             self._say(f"{crowd.CLIENTS} clients ask without a pause for {seconds:g} s.")
             for _ in range(count := min(_SAMPLES_UNDER_LOAD, int(seconds))):

@@ -6,6 +6,7 @@ holds. It is too short to find a slow leak, and only reports the times of /ready
 
 import pytest
 
+from tests.hosts import waiting
 from tests.soak import rig
 from tests.soak.kinds import step
 from tests.soak.series import Episode, Moment
@@ -23,7 +24,9 @@ EPISODES = [
 
 
 def test_it_comes_through_overlapping_faults_a_bad_update_and_a_load(boot, tmp_path):
-    soak = Soak(rig.Rig(boot(rig.SIZE), load_seconds=0.3), tmp_path, idle_seconds=0.1)
+    # No load here is endless, and one that a busy machine holds up must not be begun again.
+    soaked = rig.Rig(boot(rig.SIZE), load_seconds=0.3, load_margin=waiting.TIMEOUT)
+    soak = Soak(soaked, tmp_path, idle_seconds=0.1)
     soak.events(EPISODES, needs_long_series=False)
     soak.load(seconds=1)
     assert soak.complaints == []

@@ -50,6 +50,10 @@ class Witness:
         taken, self.observations, self.requests = (self.observations, self.requests), [], []
         return taken
 
+    def has_seen_ready(self, slots):
+        self.catch_up()
+        return slots <= {each.slot for each in self.observations if each.what == "ready"}
+
     def has_seen_service(self, slots, since, *, anew):
         """Whether those slots have been ready and given a token, and all clients got answers.
 
