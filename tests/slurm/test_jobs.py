@@ -144,8 +144,10 @@ def test_a_job_with_replicas_ends_only_when_none_can_serve(site):
     # It must outlast both the budget and the timeout, which the tasks count in steps.
     end = time.monotonic() + timeout + 2
     enough = 3 + max(each["failures"] for each in status["replicas"])
-    waiting.until(lambda: time.monotonic() > end, "the timeout to pass")
-    status = once(lambda replicas: replicas["node2"]["failures"] >= enough, "a spent budget")
+    status = once(
+        lambda replicas: replicas["node2"]["failures"] >= enough and time.monotonic() > end,
+        "a spent budget and a passed timeout",
+    )
     assert (status["ready_replicas"], bool(job.ask(status))) == (1, True)
 
     crash["node1"].on()
