@@ -1,7 +1,7 @@
 """An event loop with a clock of its own, which hurries whenever the process has nothing to do.
 
-The clock moves only while the loop waits, and by no more than the loop meant to wait. So a machine
-that is slow, or that stops the whole process for a while, makes no timeout pass.
+The clock moves only while the loop waits and all other threads sleep, and by no more than the loop
+meant to wait. So a slow machine, a slow disk or a thread that gets no core makes no timeout pass.
 """
 
 import asyncio
@@ -28,7 +28,7 @@ class SimulatedLoop(asyncio.SelectorEventLoop):
         return self._clock.now
 
     def unhurried(self, function):
-        """Return the function, with the clock at its real pace while it waits for a process."""
+        """Return the function, with the clock at a standstill while it waits for a process."""
 
         def call(*arguments, **options):
             self._clock.holds.append(None)
@@ -54,8 +54,8 @@ class _HurryingSelector(selectors.DefaultSelector):
         wait = _IDLE_WAIT if is_idle else _BUSY_WAIT
         if events := super().select(wait):
             return events
-        step = wait * SPEED if is_idle and _other_threads_sleep() else wait
-        self.now += step if timeout is None else min(step, timeout)
+        if is_idle and _other_threads_sleep():
+            self.now += wait * SPEED if timeout is None else min(wait * SPEED, timeout)
         return []
 
 

@@ -11,6 +11,7 @@ from tests.huggingface.mock_hub import NAME
 from trtd._api import daemons
 from trtd._api.reload import ReloadFollower
 from trtd._servers.huggingface import hub as downloads
+from trtd._servers.huggingface.hub_download import Download
 
 pytestmark = pytest.mark.usefixtures("hub")
 
@@ -62,8 +63,10 @@ def test_a_check_tells_a_changed_spec_from_a_cache_that_has_another_commit(deplo
 def test_triton_serves_until_vllms_model_has_come_and_again_after_a_rollback(
     deploy,
     hub,  # noqa: F811
+    loop,
     monkeypatch,
 ):
+    monkeypatch.setattr(Download, "wait", loop.unhurried(Download.wait))
     monkeypatch.setattr(downloads, "_RELOAD_WAIT", 0)
     deployment = deploy(ranks=2)
     before = deployment.start().serving()
