@@ -12,7 +12,7 @@ from tests.inprocess import simulated_time, stand_in_ranks
 from tests.inprocess.deployment import CURRENT, DaemonLoop, InProcessDeployment, route_log
 from trtd._cli.trtctl import main as trtctl
 from trtd._core.config import Config
-from trtd._daemon import launch_manager, log
+from trtd._daemon import launch_manager, log, records
 from trtd._demo.reference import repository
 from trtd._demo.triton import InstalledTriton
 from trtd._host import heap, locks
@@ -42,6 +42,7 @@ def loop(monkeypatch):
     monkeypatch.setattr(handover, "find", lambda *given: CURRENT.get().find_keeper(*given))
     monkeypatch.setattr(handover, "end", lambda *a, **k: CURRENT.get().end_keepers(*a, **k))
     monkeypatch.setattr(Config, "of", _with_own_pid(Config.of))
+    monkeypatch.setattr(records, "write", _only_while_alive(records.write))
     for module, name in ((keeper, "adopt_orphans"), (heap, "keep_one_heap"), (heap, "give_back")):
         monkeypatch.setattr(module, name, lambda: None)
     _release_only_own_locks(monkeypatch)
@@ -111,6 +112,20 @@ def _release_only_own_locks(monkeypatch):
 
     monkeypatch.setattr(locks, "reserve", reserve_for_host)
     monkeypatch.setattr(locks, "release", release_own)
+
+
+def _only_while_alive(write):
+    """A killed daemon's threads go on in this process, and must not write over what comes next."""
+
+    def write_if_alive(*arguments):
+        if (daemon := CURRENT.get()) is None:
+            write(*arguments)
+            return
+        with daemon.writing:
+            if not daemon.is_killed:
+                write(*arguments)
+
+    return write_if_alive
 
 
 def _with_own_pid(config_of):

@@ -68,7 +68,8 @@ class Daemon:
         self.tasks, self.handlers = set(), {}
         self._loop, self._deployment, self.host = loop, deployment, host
         self._log_path = log_path
-        self._is_killed = False
+        self.is_killed = False
+        self.writing = threading.Lock()  # held while one of its threads writes a record
         self._exit = concurrent.futures.Future()
         log_path.touch()
         self._task = loop.call(lambda: loop.create_task(self._live()))
@@ -81,7 +82,8 @@ class Daemon:
     def kill(self, *, alone=False):
         """End it with no word to anyone, and its supervisor too unless `alone`."""
         self._is_survived = alone
-        self._loop.call(self._cut_off)
+        with self.writing:
+            self._loop.call(self._cut_off)
         self.wait()
 
     def poll(self):
@@ -91,7 +93,7 @@ class Daemon:
         return self._exit.result(timeout)
 
     def write_log(self, line):
-        if not self._is_killed:
+        if not self.is_killed:
             with self._log_path.open("a") as file:
                 print(line, file=file)
 
@@ -135,8 +137,8 @@ class Daemon:
                 launch.detach()
 
     def _cut_off(self):
-        if not self._is_killed and not self._exit.done():
-            self._is_killed = True
+        if not self.is_killed and not self._exit.done():
+            self.is_killed = True
             for task in (self._task, *self.tasks):
                 task.cancel()
 
