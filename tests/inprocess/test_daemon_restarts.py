@@ -336,11 +336,12 @@ def test_the_checkpoint_is_discarded_once_four_daemons_have_crashed_on_it(deploy
     assert "4 daemons in a row have crashed" in deployment.log(worker)
 
 
-def test_a_checkpoint_that_cannot_be_written_is_a_warning_and_leaves_no_old_one(deploy):
+def test_a_checkpoint_that_cannot_be_written_is_a_warning_and_leaves_no_old_one(deploy, loop):
     deployment = deploy(ranks=1).start()
     status = deployment.serving()
     path = checkpoint_of(deployment, status["head"])
-    (obstacle := path.with_name(f"{path.name}.new")).mkdir()
+    obstacle = path.with_name(f"{path.name}.new")
+    loop.call(obstacle.mkdir)  # between two writes, each of which has a draft of that name
     deployment.kill_rank(status, 0)
     deployment.serving(after=1)
     deployment.until(lambda status: "state-unwritable" in causes(status), "the warning")

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.cluster.loopback import causes
+from tests.cluster.loopback import causes, roles
 from tests.hosts import waiting
 from tests.inprocess.replicas import all_serving
 from trtd._api import daemons
@@ -94,8 +94,10 @@ def test_a_member_without_its_socket_is_not_called_stopped(deploy, monkeypatch, 
 
 
 def test_a_stop_lets_requests_finish_and_no_spare_takes_over(deploy):
-    deployment = deploy(ranks=2, spares=2, gather_timeout=0.1).start()
-    deployment.serving()
+    deployment = deploy(ranks=2, spares=2, gather_timeout=0.1)
+    deployment.start(*deployment.hosts[:2]).serving()  # alone, or a quick spare would get a rank
+    deployment.start(*deployment.hosts[2:])
+    deployment.until(lambda status: [*roles(status).values()].count("spare") == 2, "the spares")
     assert deployment.attempt("stop").returncode == 2
     deployment.ranks.holds_drains = True
     done = deployment.attempt("stop", deployment.spec, "--timeout", 5)

@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.cluster.updates import reload
+from tests.hosts import waiting
 from tests.inprocess.deployment import StandInVersions
 from trtd._host import page_cache
 
@@ -42,14 +43,17 @@ def test_the_old_revision_serves_until_the_new_one_is_read(deploy, tiny, may_rea
     before = deployment.start().until(lambda status: warmth(status) == [100] * 2, "warm hosts")
     may_read.clear()
     versions.point_at(versions.build("second"))
+    supervisor = deployment.daemons[before["host"]].supervisor
     with ThreadPoolExecutor() as pool:
         reloading = pool.submit(reload, deployment, "switched")
         try:
+            # Each command takes over sys.stdout, so the one that ends last must begin first.
+            waiting.until(lambda: supervisor.is_reloading, "the reload to begin")
             deployment.until(lambda status: warmth(status) == [0] * 2, "the reading to begin")
             clock.sleep(30)  # longer than a trial may make no progress
             assert deployment.ask(before) == versions.old_answer
             # So `systemctl reload` waits too, though the model serves.
-            assert deployment.daemons[before["host"]].supervisor.is_reloading
+            assert supervisor.is_reloading
         finally:
             may_read.set()
         reloading.result()

@@ -3,9 +3,7 @@
 import contextlib
 import gc
 import json
-import os
 import threading
-from unittest import mock
 
 from tests.cluster import faults
 from tests.cluster.loopback import causes, roles
@@ -278,8 +276,7 @@ def test_a_reload_does_not_join_one_that_has_read_the_files_already(deploy, tiny
         return found
 
     monkeypatch.setattr(staging, "survey", slow_survey)
-    with mock.patch.dict(os.environ, deployment.env):
-        client = daemons.connect(str(deployment.spec)).client
+    client = daemons.connect(str(deployment.spec)).client
     try:
         client.ask(protocol.StartReload("early"), type(None))
         waiting.until(has_read.is_set, "the first reload to read the model")
@@ -298,7 +295,8 @@ def test_a_reload_does_not_join_one_that_has_read_the_files_already(deploy, tiny
 def test_a_daemon_keeps_the_models_and_decisions_of_only_its_last_reloads(deploy):
     def alive():
         gc.collect()
-        kinds = [type(each) for each in gc.get_objects()]
+        # gc.get_objects would also hold any tuple that another thread is building, and break it.
+        kinds = [type(each) for each in gc.get_referrers(ModelSnapshot, Decision)]
         return kinds.count(ModelSnapshot), kinds.count(Decision)
 
     deployment = deploy(ranks=1).start()
