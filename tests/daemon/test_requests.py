@@ -61,9 +61,8 @@ def test_an_answer_of_any_size_arrives_whole_even_if_the_client_has_half_closed(
 
 @pytest.mark.parametrize("how", ["hangs up", "outwaits the deadline", "is pushed out"])
 def test_the_work_for_a_client_that_has_gone_is_cancelled(folder, monkeypatch, how):
-    monkeypatch.setattr(
-        connection_limits, "_DEADLINE", 0.2 if how == "outwaits the deadline" else 1e6
-    )
+    deadline = waiting.TIMEOUT / 2 if how == "outwaits the deadline" else 1e6
+    monkeypatch.setattr(connection_limits, "_DEADLINE", deadline)
     monkeypatch.setattr(connection_limits, "_MAX_CONNECTIONS", 1)
     begun, ended = asyncio.Event(), asyncio.Event()
 
@@ -82,6 +81,9 @@ def test_the_work_for_a_client_that_has_gone_is_cancelled(folder, monkeypatch, h
             writer.close()
         elif how == "is pushed out":
             (await connect())[1].close()
+        else:  # only now, since a deadline that passed sooner would leave no work to cancel
+            loop = asyncio.get_running_loop()
+            monkeypatch.setattr(loop, "time", lambda now=loop.time: now() + deadline)
         await ended.wait()
         writer.close()
 
@@ -201,7 +203,6 @@ def test_a_control_socket_that_a_cleaner_has_removed_is_made_again(folder):
     with daemon(folder):
         waiting.until(lambda: status(folder), "the daemon")
         (path,) = folder.glob("run/*.sock")
-        path.unlink()
-        path.parent.rmdir()
+        path.parent.rename(folder / "removed")  # in one step, since the daemon may look at any time
         waiting.until(lambda: status(folder), "the socket to come back")
         assert ControlClient(path).ask(protocol.HasRanks(), bool) is False

@@ -106,7 +106,8 @@ async def test_a_host_that_is_no_longer_dialled_gets_nothing():
 
 
 @in_loop
-async def test_a_wrong_key_is_kept_out_and_named_until_it_is_fixed():
+async def test_a_wrong_key_is_kept_out_and_named_until_it_is_fixed(monkeypatch):
+    monkeypatch.setattr(link, "_GREETING_TIMEOUT", TIMEOUT)  # or a slow stranger counts as frozen
     async with cluster() as hosts:
         stranger, head = await hosts.listening(WORKER, new_key()), await hosts.dialling(WORKER)
         stranger.mesh.dial([HEAD])
@@ -157,7 +158,8 @@ async def test_another_program_on_the_port_is_not_blamed_on_the_key(says):
     async with cluster() as hosts:
         async with await asyncio.start_server(answer, WORKER, hosts.port):
             head = await hosts.dialling(WORKER)
-            assert await until(lambda: head.link_states(WORKER)) == ["mesh-no-handshake"]
+            # Each renewal tells it again, and the first may come right after the first report.
+            assert set(await until(lambda: head.link_states(WORKER))) == {"mesh-no-handshake"}
         await head.talk_with(await hosts.listening(WORKER))
 
 
