@@ -343,15 +343,18 @@ async def test_a_killed_keeper_ends_the_generation_and_leaves_nothing(rig, is_aw
 @pytest.mark.parametrize("is_away", [False, True], ids=["frozen", "away"])
 @released
 async def test_the_ranks_end_with_the_lease_and_the_gpus_are_free(rig, monkeypatch, is_away):
-    monkeypatch.setattr(keeper_lease, "length", lambda *_, **__: 1.5)
     server = psutil.Process(await rig.start())
     keeper, gpu = keeper_of(server.pid), rig.context.placement.gpus[0]
     lock = keeper_client.gpus.lock_name(HOST, rig.context.spec.hosts[HOST], gpu)
     await rig.lose_daemon()
     assert locks.is_held(lock)
+    # Only the successor's one renewal makes the lease short, so it cannot run out too soon.
+    monkeypatch.setattr(keeper_lease, "length", lambda *_, **__: 1.5)
     monkeypatch.setattr(keeper_lease, "RENEWAL_INTERVAL", 3600)
-    if not is_away:
-        await rig.attach()
+    await rig.attach()
+    await rig.event(events.RankStarted)
+    if is_away:
+        await rig.lose_daemon()
     await until(lambda: has_ended(keeper))
     assert (server.is_running(), files_of(rig), locks.is_held(lock)) == (False, [], False)
     if is_away:

@@ -37,11 +37,12 @@ from trtd._survey.surveyor import Surveyor
 
 HOST = "127.0.0.2"
 # It has one child, shows what it was given, and has a last line at SIGUSR1.
+# Its first line is one write: a print may come in parts, and a handler cannot print during it.
 SERVER = """
 import os, signal, subprocess, time
 signal.signal(signal.SIGUSR1, lambda *_: print("[fatal] out of tokens"))
 subprocess.Popen(["sleep", "300"])
-print("up with", *(os.environ[name] for name in ("CUDA_VISIBLE_DEVICES", "OF_LAUNCHER")))
+os.write(1, "up with {CUDA_VISIBLE_DEVICES} {OF_LAUNCHER}\\n".format(**os.environ).encode())
 time.sleep(300)
 """
 

@@ -1,5 +1,6 @@
 """The keeper as a program: it reports exits, outlives daemons, and leaves nothing behind."""
 
+import contextlib
 import fcntl
 import os
 import select
@@ -32,7 +33,6 @@ class Keeper:
             command = [sys.executable, "-IS", keeper.__file__, str(folder / "g1_"), str(lease)]
             self.process = subprocess.Popen([*command, *map(str, passed)], pass_fds=passed)
             os.close(lifeline)
-            self.attach()
 
     def connect(self):
         connection = socket.socket(socket.AF_UNIX)
@@ -71,7 +71,13 @@ class Keeper:
     def strays(self):
         self.run(STRAY, name="strays")
         parent = psutil.Process(self.process.pid)
-        waiting.until(lambda: [p.name() for p in parent.children()] == ["sleep"] * 2, "the strays")
+
+        def names():
+            with contextlib.suppress(psutil.NoSuchProcess):  # the child of an earlier order
+                return [each.name() for each in parent.children()]
+            return None
+
+        waiting.until(lambda: names() == ["sleep"] * 2, "the strays")
         return parent.children()
 
     def holds_lock(self):
@@ -96,6 +102,7 @@ def folder(tmp_path_factory):
 @pytest.fixture
 def kept(folder):
     made = Keeper(folder)
+    made.attach()
     yield made
     made.close()
 
@@ -204,12 +211,17 @@ def test_a_look_gives_the_version_and_leaves_the_daemon_attached(kept):
     assert (kept.folder / "g1_keeper").stat().st_mode & 0o777 == 0o600
 
 
-def test_it_ends_the_ranks_when_an_attached_daemon_renews_nothing(folder):
-    kept = Keeper(folder, lease=1)
-    kept.daemon.send({"type": "extend", "seconds": 2})
+def test_it_ends_the_ranks_when_an_attached_daemon_renews_nothing(kept):
     strays = kept.strays()
+    kept.daemon.send({"type": "renew", "seconds": 1})  # its last, which shortens the lease
     assert kept.report() == {"type": "lease_expired"}
     assert kept.process.wait(waiting.TIMEOUT) == 0
     assert not any(each.is_running() for each in strays)
     assert not kept.holds_lock()
-    kept.close()
+
+
+def test_it_ends_with_its_first_lease_if_no_daemon_attaches(folder):
+    kept = Keeper(folder, lease=0.1)
+    with kept.supervisor:
+        assert kept.process.wait(waiting.TIMEOUT) == 0
+    assert not kept.holds_lock()

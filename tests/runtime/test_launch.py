@@ -17,6 +17,7 @@ import pytest
 
 from tests.cluster.slow_model import slow_death
 from tests.host.support import is_held_by_pidfd, until
+from tests.hosts.waiting import TIMEOUT
 from tests.runtime.rig import IDLE, SECRET, released
 from trtd._core import actions, events
 from trtd._core.incidents import Weight
@@ -51,6 +52,13 @@ def was_reported(rig):
     return {str(each) for each in rig.crashes} == {"injected"}
 
 
+@pytest.fixture
+def patient_flush(monkeypatch):
+    """A wrapper that is slow to copy the last lines must not pass for a frozen one."""
+    monkeypatch.setattr("trtd._runtime.launcher_monitor._FLUSH_DEADLINE", TIMEOUT)
+
+
+@pytest.mark.usefixtures("patient_flush")
 @pytest.mark.parametrize(
     "code",
     ['print("last words")', 'import ctypes; ctypes.CDLL(None).printf(b"last words\\n")'],
@@ -64,6 +72,7 @@ async def test_a_killed_rank_keeps_its_last_line(rig, code):
     assert (fault.finding.cause, fault.lines) == ("rank-killed", ("last words",))
 
 
+@pytest.mark.usefixtures("patient_flush")
 @released
 async def test_an_unfinished_line_is_kept_too(rig):
     await rig.start(
@@ -74,6 +83,7 @@ async def test_an_unfinished_line_is_kept_too(rig):
     assert (await rig.event(events.Faulted)).lines == ("first last",)
 
 
+@pytest.mark.usefixtures("patient_flush")
 @released
 async def test_a_flood_of_output_reaches_the_log_unchanged(rig):
     await rig.start(r"seq 500000; printf 'a\tb\r\003\023\n'; kill -9 $$")

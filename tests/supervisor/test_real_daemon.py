@@ -96,6 +96,7 @@ def _answers(member):
 def test_nothing_is_left(send, number, code):
     with started() as member:
         member.daemon()
+        waiting.until(lambda: _answers(member), "the supervisor to know of the daemon's files")
         children = psutil.Process(member.process.pid).children()
         assert [each.stat().st_mode & 0o777 for each in member.files()] == [0o666, 0o700]
         send(member.process.pid, number)
@@ -122,8 +123,10 @@ def test_under_nohup_a_closed_terminal_stops_nothing_and_ctrl_c_may_come_during_
 def test_a_child_that_the_shell_has_handed_over_is_left_alone():
     with started(before=["sh", "-c", 'sleep 600 & exec "$@"', "sh"]) as member:
         first = member.daemon()
-        children = psutil.Process(member.process.pid).children()
-        (stranger,) = (each for each in children if each.name() == "sleep")
+        children = psutil.Process(member.process.pid).children
+        (stranger,) = waiting.until(
+            lambda: [each for each in children() if each.name() == "sleep"], "the shell's child"
+        )
         try:
             first.kill()
             waiting.until(lambda: "started again" in member.log(), "the restart")

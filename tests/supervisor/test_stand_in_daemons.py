@@ -16,6 +16,7 @@ from tests import free_ports
 from tests.hosts import waiting
 from tests.supervisor.stand_in_daemon import install
 from tests.supervisor.support import get, is_alive, polling
+from trtd._supervisor import policy
 
 READY, AWAY = (200, "ready\n"), (503, "not ready: the daemon is away\n")
 NONE = {"killed": 0, "crashed": 0, "frozen": 0, "upgrade": 0}
@@ -213,11 +214,11 @@ def test_a_daemon_that_cannot_be_reaped_is_replaced_all_the_same(start):
 
 
 def test_a_pause_of_the_whole_member_is_no_freeze(start):
-    member = start(host_timeout=1)
+    member = start()
     first = member.until()
     os.killpg(member.process.pid, signal.SIGSTOP)  # as Ctrl-Z does, and a suspended job
     with pytest.raises(subprocess.TimeoutExpired):
-        member.process.wait(2.5)  # longer than a daemon may be silent
+        member.process.wait(policy.frozen_after(LONG) + 0.5)  # longer than a daemon may be silent
     os.killpg(member.process.pid, signal.SIGCONT)
     assert member.until()["daemon"] == first["daemon"]
 
