@@ -59,8 +59,12 @@ except KeyboardInterrupt:
     pathlib.Path(sys.argv[1]).write_text("tidied")
 """
 RUNNER = f"""
-import signal, sys
+import pathlib, signal, subprocess, sys
 from tests.lanes import Step, main
+def noted_wait(process, wait=subprocess.Popen.wait):
+    pathlib.Path(process.args[-1] + " awaited").touch()
+    return wait(process)
+subprocess.Popen.wait = noted_wait
 signal.signal(signal.SIGINT, signal.default_int_handler)
 command = [sys.executable, "-c", {SLOW_TO_END!r}]
 a, b, c = (Step(name, [*command, sys.argv[1] + "/" + name]) for name in "abc")
@@ -73,12 +77,14 @@ sys.exit(main([a, c], [b, c]))
 )
 def test_an_interruption_lets_both_lanes_tidy_up_and_starts_no_more(tmp_path, send, ending):
     def states():
-        return {path.name: path.read_text() for path in tmp_path.iterdir()}
+        return {path.name: path.read_text() for path in tmp_path.glob("?")}
 
     command = [sys.executable, "-c", RUNNER, tmp_path]
     with subprocess.Popen(command, cwd=CHECKOUT, start_new_session=True) as runner:
         try:
             waiting.until(lambda: states() == {"a": "begun", "b": "begun"}, "both lanes")
+            # A step may begin before the runner has it in hand.
+            waiting.until(lambda: len(list(tmp_path.glob("* awaited"))) == 2, "the runner")
         finally:
             send(runner.pid, ending)
         assert runner.wait(waiting.TIMEOUT) == 128 + ending

@@ -18,7 +18,8 @@ def test_it_ends_although_no_host_answers(tmp_path):
     with free_ports.reserved() as base, socket.create_server(("127.0.0.2", base + 3)):
         keys = f'model_repository = "m"\nhosts = "127.0.0.[2-3]"\nport_base = {base}\n'
         (tmp_path / "m.toml").write_text(keys)
-        code, report = as_json(tmp_path, "bundle", "m.toml", "-o", "b.tgz", "--timeout", 1)
+        # Even the reading of the spec gets only half of the time that is left.
+        code, report = as_json(tmp_path, "bundle", "m.toml", "-o", "b.tgz", "--timeout", 6)
     assert (code, "spec.toml" in report["files"]) == (0, True)
     assert {"127.0.0.2", "127.0.0.3"} <= {each["host"] for each in report["missing"]}
 

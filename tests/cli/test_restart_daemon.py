@@ -2,11 +2,13 @@
 
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import msgspec
 import pytest
 
 from tests.cluster.loopback import BIN
+from trtd._api import polling
 from trtd._api import restart_daemons as api
 from trtd._api.daemons import Daemon
 from trtd._causes import Cause
@@ -82,8 +84,9 @@ def test_the_spare_is_first_the_head_last_and_an_absent_member_only_a_warning():
     ],
 )
 def test_the_head_is_left_alone_if_the_worker(monkeypatch, mishap, timeout, words):
-    monkeypatch.setattr(api, "SILENCE_SECONDS", 0.05)
-    monkeypatch.setattr(api, "pause", lambda: None)
+    pauses = []  # only these make time pass
+    clock = SimpleNamespace(sleep=pauses.append, monotonic=lambda: sum(pauses))
+    monkeypatch.setattr(polling, "time", clock)
     members = StandInMembers(mishap)
     report = api.restart_daemons(Daemon(members, SERVING), timeout)
     assert [each.result for each in report.members[1:]] == ["restarted", "failed", "untouched"]
