@@ -15,7 +15,7 @@ from trtd._core.config import Config
 from trtd._daemon import launch_manager, log, records
 from trtd._demo.reference import repository
 from trtd._demo.triton import InstalledTriton
-from trtd._host import heap, locks
+from trtd._host import heap, listeners, locks
 from trtd._mesh import link, sockets
 from trtd._runtime import handover, keeper
 
@@ -64,6 +64,8 @@ def clock(loop, monkeypatch):
     clock = simulated_time.SimulatedTime(loop)
     list(trtctl.commands.values())  # which imports them, so that they get this clock too
     clock.install(monkeypatch)
+    # A command's own loop keeps the real time, in which a pause would hide a port's refusal.
+    monkeypatch.setattr(listeners, "_SECONDS", 10.0)
     return clock
 
 
