@@ -25,7 +25,7 @@ class LogFile:
         self._waiting: collections.deque[str] = collections.deque(maxlen=_KEPT_LINES)
         self._loop = asyncio.get_running_loop()
         self._added = asyncio.Event()
-        self._writing = asyncio.Lock()
+        self._appending: asyncio.Future[None] | None = None
         self._path: Path | None = None
 
     def add(self, line: str) -> None:
@@ -46,10 +46,13 @@ class LogFile:
             await with_timeout(self._write(), _FLUSH_SECONDS)
 
     async def _write(self) -> None:
-        async with self._writing:
-            if self._path and self._waiting:
-                lines = [self._waiting.popleft() for _ in range(len(self._waiting))]
-                await in_thread(partial(_append, self._path, lines))
+        """Write the lines that wait, after those of a caller that has been cancelled."""
+        while self._appending and not self._appending.done():
+            await asyncio.shield(self._appending)
+        if self._path and self._waiting:
+            lines = [self._waiting.popleft() for _ in range(len(self._waiting))]
+            self._appending = in_thread(partial(_append, self._path, lines))
+            await asyncio.shield(self._appending)
 
 
 def _append(path: Path, lines: list[str]) -> None:
