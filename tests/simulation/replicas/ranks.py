@@ -94,7 +94,8 @@ class Ranks:
             case actions.SaveStacks():
                 self._clock.after((0.05, 1.0), self._emit, events.StepDone(generation, "examine"))
             case actions.DrainRequests() if self.job.flows:
-                self._clock.after((0.05, 1.0), self._emit, events.StepDone(generation, "drain"))
+                drain_time = self._world.drain_time
+                self._clock.after(drain_time, self._emit, events.StepDone(generation, "drain"))
             case actions.Release() if not self._is_releasing:
                 self._is_releasing = True
                 self.job.abort(self._host.name)

@@ -6,6 +6,7 @@ import pytest
 
 from tests.simulation.replicas.test_stories import causes, hosts_of, revisions, serving
 from tests.simulation.replicas.world import World
+from trtd._core import events
 from trtd._core.incidents import Weight
 from trtd._planning.model_facts import Shape
 from trtd._spec.schema import Restarts
@@ -53,6 +54,20 @@ def test_a_replica_that_goes_with_its_host_in_a_trial_comes_back_with_the_old_re
     world.start()
     world.until(lambda: len(world.loads) == 2)
     assert revisions(world.loads) == ["second", "first"]
+
+
+@pytest.mark.parametrize("stopped", ["h1", "h2"], ids=["leader", "worker"])
+@pytest.mark.parametrize("revision", ["bad", "brief"])
+def test_a_revision_that_fails_while_a_host_stops_is_not_loaded_again(revision, stopped):
+    world = serving(6, 2)
+    world.drain_time = (25, 25)  # for so long no copy starts, since all hosts may be stopping
+    world.reload(revision)
+    world.until(lambda: world.loads)
+    world.tell(stopped, events.StopAsked())
+    world.until(lambda: not world.hosts[stopped].daemon)
+    assert revisions(world.settle()) == ["first"] * 2
+    assert revisions(job for job in world.loads if not job.was_cut_short) == [revision, "first"]
+    assert last_reload(world).result == "rolled-back"
 
 
 @pytest.mark.parametrize("change", ["restart", "reload"])

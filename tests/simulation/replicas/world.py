@@ -57,6 +57,7 @@ class World:
         self.least_wanted = replicas
         self.restarts = Restarts(max_backoff=8)
         self.load_time = (4.0, 8.0)
+        self.drain_time = (0.05, 1.0)
         self.clock = Clock(seed)
         self.hosts = {name: Host(self, name, gpus) for name in self.names}
         self.network = Network(self.clock, self.hosts)

@@ -76,7 +76,9 @@ def lead(head: Head, phase: Leading, config: Config, now: float, *, is_tick: boo
             phase = replace(phase, wait=step)
             break
         if step.start and _must_pause(head, step, config, now):
-            break
+            if (urgent := rollout.step_without_a_start(goal, phase.copies)) is None:
+                break
+            step = urgent
         phase = _observing(head, _taking(head, phase, step, config, now), config, now)
         phase = replace(phase, stepped_at=now)
     if outcome := _outcome(head, phase, pool, config):

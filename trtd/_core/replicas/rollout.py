@@ -109,6 +109,21 @@ def next_step(goal: Goal, copies: Sequence[ObservedCopy], pool: Pool) -> Step | 
     )
 
 
+def step_without_a_start(goal: Goal, copies: Sequence[ObservedCopy]) -> Step | None:
+    """Return what cannot wait while no copy may start: a failed copy of a rejected revision ends.
+
+    Until its successor starts, its head would launch it again and again.
+    """
+    if goal.target is None or goal.is_on_trial:
+        return None
+    for each in copies:
+        is_rejected = each.copy.launch_config.revision in goal.target.rejected
+        has_failed = each.failure and each.stage < Stage.STALLED
+        if is_rejected and has_failed and not (each.is_retiring or goal.is_target(each.copy)):
+            return Step(retire=each)
+    return None
+
+
 def is_under_way(goal: Goal, copies: Sequence[ObservedCopy]) -> bool:
     """Whether a planned change has yet to end.
 
