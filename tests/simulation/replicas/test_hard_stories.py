@@ -333,3 +333,15 @@ def test_a_copy_finishes_its_requests_though_the_leader_does_not_hear_all_its_ho
     world.restart()
     world.until(lambda: old not in world.running)
     assert old.copy.id not in world.aborted
+
+
+@pytest.mark.parametrize("side", [["h3", "h4"], ["h5", "h6"]])
+def test_a_replica_that_served_beyond_a_split_is_not_retired_by_a_late_order(side):
+    world = serving(8, 3)
+    world.load_time = (30, 30)
+    before = set(world.ready)
+    world.split(side)
+    world.until(lambda: world.loads, within=40)
+    world.run(3)
+    world.heal()
+    assert (set(world.settle()), world.least_ready) == (before, 3)

@@ -180,8 +180,11 @@ def _observing(head: Head, phase: Leading, config: Config, now: float) -> Leadin
         if key not in reported and key not in phase.retired and now - at < CLAIM_TIMEOUT
     }
     # A start that is on its way may arrive after the order to retire, so that order is kept.
+    back = _back_from_silence(head, phase, config, now)
     retired = {
-        key: at for key, at in phase.retired.items() if key in reported or now - at < CLAIM_TIMEOUT
+        key: at
+        for key, at in phase.retired.items()
+        if key not in back and (key in reported or now - at < CLAIM_TIMEOUT)
     }
     new = (copy for copy, _ in ordered.values())
     copies = tuple(copy_reports.observe(head.membership, new, retired, config, head.since, now))
@@ -200,6 +203,18 @@ def _observing(head: Head, phase: Leading, config: Config, now: float) -> Leadin
         unfit=_unfit(phase, copies, _last_change(head), now),
         generation=generation,
     )
+
+
+def _back_from_silence(head: Head, phase: Leading, config: Config, now: float) -> set[str]:
+    """Return the copies that have served, and are heard of again after the order to retire them.
+
+    All their hosts were silent, so the order is late. Its reason may be gone, and the leader
+    decides anew.
+    """
+    unseen = phase.retired.keys() - {each.copy.id for each in phase.copies}
+    reports = head.membership.answering(config, now).values() if unseen else ()
+    hosted = (each for one in reports for each in one.copies)
+    return unseen & {each.copy.id for each in hosted if each.state.has_served}
 
 
 def _last_change(head: Head) -> str:
