@@ -1,7 +1,7 @@
 VENV ?= .venv
 RUN := "$(VENV)/bin/python" -m
 
-.PHONY: help demo test test-all test-vllm test-dashboard quick lint bench simulate soak clean host-tools demo-tools dev-tools
+.PHONY: help demo test test-all test-vllm test-dashboard quick lint bench simulate soak clean host-tools newest-python demo-tools dev-tools
 .NOTPARALLEL:
 
 help:
@@ -25,10 +25,10 @@ demo: demo-tools
 	@scripts/install-system haproxy || echo 'The demo goes on without HAProxy.'
 	"$(VENV)/bin/trtctl" demo --tour --replicas 2
 
-test: host-tools
+test: host-tools newest-python
 	$(RUN) tests.lanes
 
-test-all: host-tools
+test-all: host-tools newest-python
 	$(RUN) tests.lanes --all
 
 test-vllm: host-tools
@@ -71,6 +71,9 @@ clean:
 host-tools: dev-tools
 	@scripts/install-system mpirun
 	@[ "$$(id -u)" != 0 ] || scripts/install-system test-hosts
+
+newest-python: dev-tools
+	@$(RUN) tests.pythons
 
 demo-tools:
 	@scripts/install-venv "$(VENV)" demo

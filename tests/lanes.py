@@ -57,6 +57,8 @@ class Result:
 def cluster_steps(*, with_extra):
     """Those on hosts come last, so that their image is there by then."""
     pytest = [*_module("pytest"), "--durations=10", "-m"]
+    if pythons.NEWEST in pythons.others():
+        pytest = ["env", f"{pythons.VARIABLE}={pythons.program(pythons.NEWEST)}", *pytest]
     chosen = "" if with_extra else " and not extra"
     return [
         Step("clusters on loopback", [*pytest, f"(cluster or hub) and not hosts{chosen}"]),
@@ -209,6 +211,6 @@ if __name__ == "__main__":
     parser.add_argument("--quick", action="store_true", help="run only the quick tests")
     parser.add_argument("--all", action="store_true", help="run those of tests/extra.py too")
     options = parser.parse_args()
-    clusters = cluster_steps(with_extra=options.all)
-    lanes = quick_lanes() if options.quick else [clusters, list(other_steps()), computing_steps()]
-    sys.exit(main(*lanes))
+    if options.quick:
+        sys.exit(main(*quick_lanes()))
+    sys.exit(main(cluster_steps(with_extra=options.all), list(other_steps()), computing_steps()))

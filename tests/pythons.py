@@ -1,6 +1,7 @@
 """The oldest and the newest Python that trtd is tested on, from conda-forge, with no Triton.
 
-Run as a module with a version, this makes that one's environment. It is a pytest plugin too.
+Run as a module, this makes the environment of the version given, or else of the newest. It is a
+pytest plugin too.
 """
 
 import os
@@ -13,7 +14,11 @@ import pytest
 
 from tests.hosts import conda
 
-VERSIONS = ("3.10", "3.13")
+NEWEST = (Path(__file__).parents[1] / ".python-version").read_text().strip()
+VERSIONS = ("3.10", NEWEST)
+# The Python of trtd on loopback, and of Ansible. Triton keeps this one, as a server keeps its own.
+VARIABLE = "TRTD_TEST_PYTHON"
+FOR_CLUSTERS = os.environ.get(VARIABLE, sys.executable)
 THIS = f"{sys.version_info.major}.{sys.version_info.minor}"
 _ABSENT = "Other Pythons are installed with micromamba, which is not on PATH."
 
@@ -49,4 +54,7 @@ def pytest_collection_modifyitems(items):
 
 
 if __name__ == "__main__":
-    install(sys.argv[1])
+    if sys.argv[1:]:
+        install(sys.argv[1])
+    elif NEWEST in others():
+        install(NEWEST)

@@ -111,8 +111,8 @@ def test_the_quick_lanes_leave_out_no_test_and_repeat_none():
 @pytest.mark.parametrize(
     ("others", "endings"),
     [
-        (["3.10", "3.13"], [" and triton", " and not triton", " and not triton"]),
-        (["3.13"], ["", " and not triton"]),
+        (list(pythons.VERSIONS), [" and triton", " and not triton", " and not triton"]),
+        ([pythons.NEWEST], ["", " and not triton"]),
         ([], [""]),
     ],
 )
@@ -120,6 +120,14 @@ def test_this_python_runs_every_quick_test_unless_both_others_do(monkeypatch, ot
     monkeypatch.setattr(pythons, "others", lambda: others)
     words = (word for step in lanes.other_steps() for word in step.command)
     assert [word.removeprefix(lanes.QUICK) for word in words if lanes.QUICK in word] == endings
+
+
+@pytest.mark.parametrize("others", [list(pythons.VERSIONS), []])
+def test_the_clusters_get_the_newest_python_if_it_is_there(monkeypatch, others):
+    monkeypatch.setattr(pythons, "others", lambda: others)
+    setting = f"{pythons.VARIABLE}={pythons.program(pythons.NEWEST)}"
+    steps = lanes.cluster_steps(with_extra=False)
+    assert [setting in step.command for step in steps] == [bool(others)] * 2
 
 
 def test_each_extra_test_exists():

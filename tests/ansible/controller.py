@@ -4,10 +4,10 @@ import dataclasses
 import json
 import re
 import subprocess
-import sys
 import time
 from pathlib import Path
 
+from tests import pythons
 from tests.hosts import image, shell
 
 PLAYBOOKS = image.CHECKOUT / "ansible"
@@ -79,7 +79,7 @@ class Controller:
         inventory = self._home / "inventory.json"
         group = {"hosts": dict.fromkeys(self._members), "vars": self.variables}
         inventory.write_text(json.dumps({"all": {"hosts": hosts}, "trtd": group}))
-        program = Path(sys.executable).with_name("ansible-playbook")
+        program = Path(pythons.FOR_CLUSTERS).with_name("ansible-playbook")
         environment = {
             **shell.ENVIRONMENT,
             "ANSIBLE_CONFIG": str(PLAYBOOKS / "ansible.cfg"),

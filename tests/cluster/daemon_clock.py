@@ -41,7 +41,7 @@ class DaemonClock:
         path = deployment.folder / f"{deployment.spec.stem}.clock"
         path.write_bytes(bytes(_SIZE))
         self._speeds = _Speeds(path)
-        deployment.trtd = [sys.executable, __file__, str(path), json.dumps(constants or {})]
+        deployment.trtd = [deployment.python, __file__, str(path), json.dumps(constants or {})]
 
     def now(self):
         return self._speeds.at(monotonic())[0]

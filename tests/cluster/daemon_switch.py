@@ -16,7 +16,7 @@ class DaemonSwitch:
     def __init__(self, deployment):
         """Make it before the deployment starts."""
         self._deployment = deployment
-        deployment.trtd = [sys.executable, __file__, str(deployment.folder)]
+        deployment.trtd = [deployment.python, __file__, str(deployment.folder)]
 
     @contextlib.contextmanager
     def away(self, host, *, how="hangs"):

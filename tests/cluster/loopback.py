@@ -14,20 +14,23 @@ import psutil
 from click.testing import CliRunner
 from prometheus_client.parser import text_string_to_metric_families
 
-from tests import free_ports
+from tests import free_ports, pythons
 from tests.hosts import waiting
 from trtd._cli.trtctl import main as trtctl
 from trtd._mesh.keys import write_new
 from trtd._planning.names import SHARED_MEMORY, member_prefix
 from trtd._supervisor import protocol
 
-BIN = Path(sys.executable).parent
+BIN = Path(sys.executable).parent  # with the demo's packages, if any Python has them
+TRTD_BIN = Path(pythons.FOR_CLUSTERS).parent
 PROMPT = "Once upon a time"
 _OPENER = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
 class Deployment:
     """Hosts are 127.0.0.2 and up, with one declared GPU each. Nothing runs until `start`."""
+
+    python = pythons.FOR_CLUSTERS
 
     def __init__(self, folder, triton, repository, *, size, runtime, name="demo", **keys):
         self.folder, self.repository, self._triton = folder, repository, triton
@@ -40,7 +43,7 @@ class Deployment:
         }
         self._ports = contextlib.ExitStack()
         self.port_base = self._ports.enter_context(free_ports.reserved())
-        self.trtd = [str(BIN / "trtd")]
+        self.trtd = [str(TRTD_BIN / "trtd")]
         self.daemons = {}
         self.write_spec(**keys)
         if not (folder / "cluster.key").exists():
@@ -111,7 +114,7 @@ class Deployment:
 
     def attempt(self, *words, **options):
         return subprocess.run(
-            [BIN / "trtctl", *map(str, words)],
+            [TRTD_BIN / "trtctl", *map(str, words)],
             env=self.env,
             capture_output=True,
             text=True,
