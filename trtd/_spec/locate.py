@@ -32,7 +32,8 @@ def absolute(path: Path) -> Path:
 
 
 def name_of(path: Path) -> str:
-    name = "" if path.name.lower() == ".toml" else path.stem
+    # Path.stem takes ".toml" for a name with no suffix, and from Python 3.14 on "..toml" too.
+    name = path.name[: -len(".toml")] if path.name.lower().endswith(".toml") else path.stem
     # Cs is how Python holds bytes of a file name that are not text.
     if not name.strip(" .") or any(unicodedata.category(letter) in ("Cc", "Cs") for letter in name):
         raise TrtdError(
