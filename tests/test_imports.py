@@ -44,16 +44,7 @@ PURE_PACKAGES += ("trtd._supervisor.policy",)
 # All that they, and the modules that they import, may take from outside trtd.
 PURE_LIBRARIES = (
     *("collections", "dataclasses", "enum", "functools", "hashlib", "ipaddress", "itertools"),
-    *(
-        "json",
-        "math",
-        "re",
-        "typing",
-        "pathlib.Path",
-        "os.fsdecode",
-        "os.fsencode",
-        "os.path.commonprefix",
-    ),
+    *("json", "math", "re", "typing", "pathlib.Path", "os.fsdecode", "os.fsencode"),
     *("ahocorasick_rs", "msgspec", "packaging"),
 )
 EXCUSED = {"trtd._words": {"time.localtime", "time.strftime"}}  # it formats a time that it is given

@@ -17,6 +17,7 @@ import pytest
 
 from tests.cluster.slow_model import slow_death
 from tests.host.support import is_held_by_pidfd, until
+from tests.hosts import conda, needs
 from tests.hosts.waiting import TIMEOUT
 from tests.runtime.rig import IDLE, SECRET, released
 from trtd._core import actions, events
@@ -332,6 +333,18 @@ def test_the_programs_that_a_launch_waits_for_import_no_slow_module(program):
     code = f"import sys; exec(open({program.__file__!r}).read(), {{}}); print(*sys.modules)"
     imported = set(subprocess.check_output([sys.executable, "-ISc", code], text=True).split())
     assert imported & {"_socket", "re", "enum", "functools"} == {"_socket"}
+
+
+@pytest.mark.index
+@released
+async def test_the_keeper_and_the_wrapper_start_a_rank_on_the_latest_python(rig, monkeypatch):
+    """They need no library, so they are tested on a Python that some libraries lack a wheel for."""
+    if not (prefix := conda.install("python3.15", "python=3.15")):
+        needs.skip_outside_ci("Python 3.15 is installed with micromamba, which is not on PATH.")
+    monkeypatch.setattr(sys, "executable", str(prefix / "bin/python"))
+    server = psutil.Process(await rig.start())
+    await until(lambda: server.name() == "sleep")
+    assert server.parent().exe() == str(prefix / "bin/python3.15")
 
 
 @released

@@ -1,6 +1,6 @@
 """Words a finding from its cause, the error's own text, its subsystem and any version mismatch."""
 
-import os
+import itertools
 import re
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -142,8 +142,9 @@ def _message_rows(location: Location) -> list[str]:
     """Return the line and its continuation lines, without their launcher's prefix."""
     rows = location.full_line.split("\\n")
     for row in location.after.split("\n")[1:_MOST_LINES]:
-        shared = os.path.commonprefix([location.full_line, row])  # noqa: RUF071, these are no paths
-        rest = row[shared.rfind(":") + 1 :]
+        fields = zip(location.full_line.split(":")[:-1], row.split(":")[:-1], strict=False)
+        shared = itertools.takewhile(lambda pair: pair[0] == pair[1], fields)
+        rest = row.split(":", len(list(shared)))[-1]
         if _NEW_RECORD.search(rest):
             break
         rows.append(rest.strip())

@@ -41,8 +41,10 @@ _UNFINISHED_SECONDS = 0.2  # for which the start of a line waits for its end
 class _JsonOptions:
     """The defaults of `json.loads`, as its scanner takes them."""
 
-    strict, object_hook, object_pairs_hook = True, None, None
-    parse_int, parse_float, parse_constant = int, float, float
+    strict, parse_int, parse_float, parse_constant = True, int, float, float
+
+    def __getattr__(self, hook: str) -> None:
+        """Set no hook. Which of them the scanner asks for depends on the release of Python."""
 
 
 class _Output:
@@ -131,7 +133,7 @@ def _ask_for_order(keeper: _socket.socket, rank: int) -> "dict[str, Any]":
         if not (more := keeper.recv(_BATCH)):
             sys.exit(f"trtd did not plan rank {rank} on this host.")
         reply += more
-    scan = _json.make_scanner(_JsonOptions)  # type: ignore[arg-type]
+    scan = _json.make_scanner(_JsonOptions())  # type: ignore[arg-type]
     return dict(scan(reply.decode(), 0)[0])
 
 
