@@ -141,9 +141,10 @@ def _last_frame(frame: stacks.PythonFrame) -> str:
 def _message_rows(location: Location) -> list[str]:
     """Return the line and its continuation lines, without their launcher's prefix."""
     rows = location.full_line.split("\\n")
+    fields = location.full_line.split(":")[:-1]
     for row in location.after.split("\n")[1:_MOST_LINES]:
-        fields = zip(location.full_line.split(":")[:-1], row.split(":")[:-1], strict=False)
-        shared = itertools.takewhile(lambda pair: pair[0] == pair[1], fields)
+        pairs = zip(fields, row.split(":")[:-1], strict=False)
+        shared = itertools.takewhile(lambda pair: pair[0] == pair[1], pairs)
         rest = row.split(":", len(list(shared)))[-1]
         if _NEW_RECORD.search(rest):
             break
