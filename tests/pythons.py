@@ -37,8 +37,13 @@ def program(version):
     return Path(sys.prefix, f"python{version}", "bin/python")
 
 
+def from_conda(version):
+    """Return the prefix of this Python, with no library, or None without micromamba."""
+    return conda.install(f"python{version}", f"python={version}")
+
+
 def install(version):
-    base = conda.install(f"python{version}", f"python={version}") or sys.exit(_ABSENT)
+    base = from_conda(version) or sys.exit(_ABSENT)
     folder = program(version).parents[1]
     if not program(version).exists():
         subprocess.run([base / "bin/python", "-m", "venv", "--clear", folder], check=True)

@@ -15,9 +15,10 @@ import threading
 import psutil
 import pytest
 
+from tests import pythons
 from tests.cluster.slow_model import slow_death
 from tests.host.support import is_held_by_pidfd, until
-from tests.hosts import conda, needs
+from tests.hosts import needs
 from tests.hosts.waiting import TIMEOUT
 from tests.runtime.rig import IDLE, SECRET, released
 from trtd._core import actions, events
@@ -339,7 +340,7 @@ def test_the_programs_that_a_launch_waits_for_import_no_slow_module(program):
 @released
 async def test_the_keeper_and_the_wrapper_start_a_rank_on_the_latest_python(rig, monkeypatch):
     """They need no library, so they are tested on a Python that some libraries lack a wheel for."""
-    if not (prefix := conda.install("python3.15", "python=3.15")):
+    if not (prefix := pythons.from_conda("3.15")):
         needs.skip_outside_ci("Python 3.15 is installed with micromamba, which is not on PATH.")
     monkeypatch.setattr(sys, "executable", str(prefix / "bin/python"))
     server = psutil.Process(await rig.start())
